@@ -2,10 +2,11 @@
 
 import torch
 
-from fastcl.data.sequences import SequenceData, Sequences
+from fastcl.data.samples import LabelledData
+from fastcl.data.sequences import Sequences
 
 
-def load_digits() -> SequenceData:
+def load_digits() -> LabelledData[Sequences]:
     """Each image as a sequence of its 8 rows. Every fifth image of each class is for testing."""
     from sklearn import datasets
 
@@ -15,5 +16,5 @@ def load_digits() -> SequenceData:
     is_test = torch.zeros_like(labels, dtype=torch.bool)
     for label in labels.unique():
         is_test[(labels == label).nonzero()[4::5]] = True
-    names = [str(name) for name in digits.target_names]
-    return SequenceData(everything.select(~is_test), everything.select(is_test), names)
+    train, test = (everything.take(chosen.nonzero()[:, 0]) for chosen in (~is_test, is_test))
+    return LabelledData(train, test, [str(name) for name in digits.target_names])

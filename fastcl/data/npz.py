@@ -1,60 +1,127 @@
-"""Reads the user's own sequences from a NumPy archive."""
+"""Reads the user's own sequences or images from a NumPy archive."""
 
-import os
+import math
+import re
 import zipfile
-from typing import Any
+from collections.abc import Callable
+from typing import IO, Any
 
 import numpy as np
 
-from fastcl.data._arrays import Array, from_arrays
-from fastcl.data.sequences import DataError, SequenceData
+from fastcl.data._arrays import images_in, sequences_in
+from fastcl.data._files import LARGEST_ARRAY, AnyPath, check_size, one_line, reading
+from fastcl.data._labels import Array, Unnumbered, label_texts, labelled, named
+from fastcl.data.images import Images
+from fastcl.data.samples import DataError, LabelledData, Set
+from fastcl.data.sequences import Sequences
 
-_REQUIRED = ("x_train", "y_train", "x_test", "y_test")
-_OPTIONAL = ("len_train", "len_test")
+_KNOWN = re.compile(r"(x|y|len)(_train|_test)?|class_names")
+_LIKE_A_SPLIT = re.compile(r".*(test|val|len).*")
 
 
-def read_npz(path: str | os.PathLike[str]) -> SequenceData:
+def read_npz(path: AnyPath) -> LabelledData[Sequences]:
     """Reads `x_train`, `y_train`, `x_test` and `y_test`, and `len_train` and `len_test` if there.
 
-    `x_*` is [N, T, D] or [N, T]. With `len_*`, it may instead be all frames end to end. Raises
-    `DataError`, naming the file and the cause.
+    `x_*` is [N, T, D] or [N, T]. With `len_*`, it may instead be all frames end to end. A file with
+    no test split may name its arrays `x`, `y` and `len`. Raises `DataError`, naming the file and
+    the cause.
     """
-    try:
-        return from_arrays(_read_arrays(path))
-    except DataError as error:
-        raise DataError(f"{path}: {error}") from None
+    with reading(path):
+        data = _read_splits(path, sequences_in)
+        widths = data.train.frames.shape[1], data.test.frames.shape[1]
+        if widths[0] != widths[1]:
+            raise DataError(f"x_train has {widths[0]} features but x_test has {widths[1]}")
+        return data
 
 
-def _read_arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
+def read_image_npz(path: AnyPath) -> LabelledData[Images]:
+    """The same, with `x_*` [N, H, W], [N, H, W, C] or [N, C, H, W]."""
+    with reading(path):
+        data = _read_splits(path, images_in)
+        shapes = [list(split.pixels.shape[1:]) for split in (data.train, data.test)]
+        if shapes[0] != shapes[1]:
+            raise DataError(f"x_train has images of {shapes[0]} but x_test of {shapes[1]}")
+        return data
+
+
+def read_npz_inputs(path: AnyPath) -> Unnumbered[Sequences]:
+    """The sequences to classify, `x` or else `x_test`, and their labels if the file has any."""
+    with reading(path):
+        arrays, names = _read_arrays(path)
+        for suffix in ("", "_test", "_train"):
+            if f"x{suffix}" in arrays:
+                return sequences_in(arrays, suffix)
+        raise DataError(f"lacks x or x_test; it holds {names}")
+
+
+def _read_splits(
+    path: AnyPath, read_split: Callable[[dict[str, Array], str], Unnumbered[Set]]
+) -> LabelledData[Set]:
+    arrays, names = _read_arrays(path)
+    if "x" in arrays and "x_train" in arrays:
+        raise DataError("holds both x and x_train; keep the one to train on")
+    suffixes = ["" if "x" in arrays else "_train"]
+    if any(name.endswith("_test") for name in arrays):
+        suffixes.append("_test")
+    if missing := [f"{kind}{s}" for s in suffixes for kind in "xy" if f"{kind}{s}" not in arrays]:
+        raise DataError(f"lacks {', '.join(missing)}; it holds {names}")
+
+    train, *test = (read_split(arrays, suffix) for suffix in suffixes)
+    data = labelled(train, test[0] if test else None)
+    if "class_names" in arrays:
+        data = named(data, label_texts("class_names", arrays["class_names"]))
+    # A misspelt test split or length would otherwise pass unnoticed.
+    used = {"class_names", *(f"{kind}{s}" for s in suffixes for kind in ("x", "y", "len"))}
+    unread = [n for n in names if _plain_name(n) not in used and _LIKE_A_SPLIT.match(n.lower())]
+    notes = (f"These arrays were not read: {', '.join(unread)}.",) if unread else ()
+    return LabelledData(data.train, data.test, data.class_names, data.notes + notes)
+
+
+def _read_arrays(path: AnyPath) -> tuple[dict[str, Array], list[str]]:
+    """The arrays that have a meaning here, and the names of all."""
     try:
         archive = zipfile.ZipFile(path)
-    except OSError as error:
-        raise DataError((error.strerror or "cannot be read").lower()) from None
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         raise DataError("not an .npz archive, or a truncated one") from None
 
     arrays: dict[str, Array] = {}
     with archive:
-        for member in archive.namelist():
-            name = member.removesuffix(".npy").lower()
+        for member in archive.infolist():
+            name = _plain_name(member.filename)
             if name in arrays:
-                raise DataError(f"two arrays are named {name}, apart from letter case")
-            if name in _REQUIRED + _OPTIONAL:
+                raise DataError(f"two arrays are named {name}, apart from their spelling")
+            if _KNOWN.fullmatch(name):
                 arrays[name] = _read_member(archive, member, name)
-        if missing := [name for name in _REQUIRED if name not in arrays]:
-            found = [member.removesuffix(".npy") for member in archive.namelist()]
-            raise DataError(f"lacks {', '.join(missing)}; it holds {found}")
-    return arrays
+        return arrays, [name.removesuffix(".npy") for name in archive.namelist()]
 
 
-def _read_member(archive: zipfile.ZipFile, member: str, name: str) -> Any:
+def _plain_name(name: str) -> str:
+    return re.sub(r"^lengths?", "len", name.removesuffix(".npy").lower())
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str) -> Any:
+    check_size(name, member.file_size, LARGEST_ARRAY)
     try:
         with archive.open(member) as stream:
+            _check_header(stream, name, member.file_size)
+        with archive.open(member) as stream:
             return np.lib.format.read_array(stream, allow_pickle=False)
+    except DataError:
+        raise
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own.
-        if "allow_pickle" in str(error):
-            raise DataError(
-                f"{name} holds Python objects, which are unsafe to load; save plain arrays, "
-                "with ragged sequences end to end and their lengths in len_train and len_test"
-            ) from None
-        raise DataError(f"{name} is damaged ({' '.join(str(error).split())})") from None
+        raise DataError(f"{name} is damaged ({one_line(error)})") from None
+
+
+def _check_header(stream: IO[bytes], name: str, size: int) -> None:
+    """NumPy allocates whatever a header claims."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    else:
+        shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
+    if dtype.hasobject:
+        raise DataError(
+            f"{name} holds Python objects, which are unsafe to load; save plain arrays, "
+            "with ragged sequences end to end and their lengths in len_train and len_test"
+        )
+    if math.prod(shape) * max(dtype.itemsize, 1) > size:
+        raise DataError(f"{name} is truncated: it claims shape {list(shape)} in {size:,} bytes")

@@ -5,19 +5,18 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from fastcl.data.sequences import SequenceData, Sequences
 
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Scaling:
-    """Maps each feature to `asinh((value - centre) / spread)`.
+    """Maps each feature to `asinh((value - centre) / spread)`, in float32.
 
     An autoencoder minimises squared error, so a few large values would take all its effort.
-    asinh is linear near zero, and shortens such tails.
+    asinh is linear near zero, and shortens such tails. `compress=False` leaves it out.
     """
 
     centre: Tensor  # [D], float64
     spread: Tensor
+    compress: bool = True
 
     @staticmethod
     def fit(frames: Tensor) -> "Scaling":
@@ -30,12 +29,7 @@ class Scaling:
         spread = torch.where(is_flag, highest - lowest, (frames - centre).abs().mean(0))
         return Scaling(centre, torch.where(spread > 0, spread, 1))
 
-    def __call__(self, sequences: Sequences) -> Sequences:
-        frames = ((sequences.frames.double() - self.centre) / self.spread).asinh().float()
-        return dataclasses.replace(sequences, frames=frames)
-
-
-def scaled(data: SequenceData) -> SequenceData:
-    """Both splits in float32, scaled by the training frames."""
-    scaling = Scaling.fit(data.train.frames)
-    return SequenceData(scaling(data.train), scaling(data.test), data.class_names)
+    def __call__(self, x: Tensor) -> Tensor:
+        """Scales `x` [..., D]."""
+        x = (x.double() - self.centre.to(x.device)) / self.spread.to(x.device)
+        return (x.asinh() if self.compress else x).float()

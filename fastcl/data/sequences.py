@@ -1,63 +1,74 @@
 """Labelled sequences of unequal length."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
 
-SequenceBatch = tuple[Tensor, Tensor, Tensor]
-
-
-class DataError(ValueError):
-    """Data that cannot be used. The message is one line, and names the cause."""
+from fastcl.data.samples import SampleSet
 
 
-@dataclasses.dataclass(frozen=True)
-class Sequences:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sequences(SampleSet):
+    """As a `Dataset`, gives `(x, y)`, with `x` [T, D] in float32."""
+
     frames: Tensor  # [sum of lengths, D]: all sequences end to end
     lengths: Tensor  # [N]
-    labels: Tensor  # [N], counted from 0
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    @staticmethod
-    def join(parts: list["Sequences"]) -> "Sequences":
-        fields = zip(*((part.frames, part.lengths, part.labels) for part in parts), strict=True)
-        return Sequences(*(torch.cat(field) for field in fields))
+    labels: Tensor
 
     @cached_property
     def _starts(self) -> Tensor:
         return self.lengths.cumsum(0) - self.lengths
 
-    def select(self, chosen: Tensor) -> "Sequences":
-        """The sequences where the mask `chosen` [N] is true."""
-        frames = self.frames[chosen.repeat_interleave(self.lengths)]
-        return Sequences(frames, self.lengths[chosen], self.labels[chosen])
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        x = self.frames.narrow(0, self._starts[index], int(self.lengths[index]))
+        return x.float(), int(self.labels[index])
 
-    def batch(self, indices: Tensor) -> SequenceBatch:
+    def take(self, indices: Tensor) -> Self:
+        lengths = self.lengths[indices]
+        shifts = self._starts[indices] - (lengths.cumsum(0) - lengths)
+        rows = torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
+        return type(self)(self.frames[rows], lengths, self.labels[indices])
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`(x, lengths, y)`, with `x` padded by zeros to the longest of these sequences."""
         lengths = self.lengths[indices]
         steps = torch.arange(int(lengths.max()))
         real = steps < lengths[:, None]
-        x = self.frames[(self._starts[indices, None] + steps) * real]
+        x = self.frames[(self._starts[indices, None] + steps) * real].float()
         return x.masked_fill_(~real[..., None], 0), lengths, self.labels[indices]
 
-    def batches(self, size: int) -> Iterator[SequenceBatch]:
-        """Every sequence once, in order."""
-        return map(self.batch, torch.arange(len(self)).split(size))
 
-    def shuffled_batches(self, size: int, generator: torch.Generator) -> Iterator[SequenceBatch]:
-        """Endless passes, each in a new order, in batches of nearly equal size."""
-        while True:
-            order = torch.randperm(len(self), generator=generator)
-            yield from map(self.batch, order.tensor_split(-(-len(self) // size)))
+def collate_sequences(samples: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor, Any]:
+    """Pads samples with zeros into one batch `(x, lengths, y)`: a `DataLoader`'s `collate_fn`.
+
+    A sample is `(x, y)`, with `x` [T, D] or [T]. It may also be `(x, length, y)` with `x` already
+    padded, so that this serves as a strategy's `collate` too. Floats come out in torch's default
+    dtype, unless `x` is a floating-point tensor.
+    """
+    if not samples:
+        raise ValueError("samples must hold at least one sample, got none")
+    xs = [_real_steps(sample, index) for index, sample in enumerate(samples)]
+    if len(widths := {x.shape[1] for x in xs}) > 1:
+        raise ValueError(f"samples must share one number of features, got {sorted(widths)}")
+    lengths = torch.tensor([len(x) for x in xs])
+    return pad_sequence(xs, batch_first=True), lengths, default_collate([s[-1] for s in samples])
 
 
-@dataclasses.dataclass(frozen=True)
-class SequenceData:
-    train: Sequences
-    test: Sequences
-    class_names: list[str]  # The user's own label for each class.
+def _real_steps(sample: Sequence[Any], index: int) -> Tensor:
+    if not isinstance(sample, (tuple, list)) or len(sample) not in (2, 3):
+        raise TypeError(f"sample {index} must be (x, y) or (x, length, y), got {sample!r:.60}")
+    x = sample[0]
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        x = torch.as_tensor(x, dtype=torch.get_default_dtype())
+    if x.ndim not in (1, 2) or len(x) == 0:
+        raise ValueError(f"sample {index} must be [T, D] or [T] with T >= 1, got {list(x.shape)}")
+    length = int(sample[1]) if len(sample) == 3 else len(x)
+    if not 1 <= length <= len(x):
+        raise ValueError(f"sample {index} must have a length in 1..{len(x)}, got {length}")
+    return x[:length].reshape(length, -1)

@@ -31,8 +31,9 @@ def describe_installation() -> dict[str, str]:
     return facts
 
 
-def runs_natively() -> bool:
-    return use_kernel("lmn", torch.device("cpu"), torch.float32, 1, 1)
+def runs_natively(op: str = "lmn", device: torch.device | None = None) -> bool:
+    sizes = (1,) if op == "project" else (1, 1)
+    return use_kernel(op, device or torch.device("cpu"), torch.float32, *sizes)
 
 
 def setup_problem() -> str:

@@ -1,143 +1,247 @@
-"""The models that the command line trains, behind one interface."""
+"""The models that an experiment trains, behind one interface."""
 
-from collections.abc import Callable, Iterable
-from typing import Protocol
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
-from fastcl.data import Sequences, Task
-from fastcl.data.sequences import SequenceBatch
-from fastcl.experiments.recipe import Recipe
-from fastcl.nn import GIM, LMN
+from fastcl.data.samples import SampleSet
+from fastcl.experiments.copy_task import copy_hits, copy_loss
+from fastcl.experiments.descent import make_optimizer
+from fastcl.experiments.networks import ImageNetwork, start_newest
+from fastcl.experiments.recipe import COPY, IMAGES, Recipe
+from fastcl.experiments.streams import Batch, Stream
+from fastcl.nn import GIM, ProgressiveRNN, TaskMask
 from fastcl.strategies import Naive, Strategy
 
-READING_BATCH = 256  # for passes that train nothing
+_READING_BATCH = 128  # for passes that train nothing
 
 
-MakeStrategy = Callable[[nn.Module, list[Task], Recipe], Strategy]
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    stream: Stream
+    recipe: Recipe
+    device: torch.device
+
+    def placed(self, batch: Batch) -> Batch:
+        return tuple(part.to(self.device) for part in batch)
+
+    def read(self, samples: SampleSet, size: int = _READING_BATCH) -> Iterator[Batch]:
+        return map(self.placed, samples.batches(size))
+
+    def draw(self, index: int, generator: torch.Generator) -> Iterator[Batch]:
+        """Endless training batches of one task."""
+        train = self.stream.tasks[index].train
+        return map(self.placed, train.shuffled_batches(self.recipe.batch_size, generator))
+
+    def classes_of(self, index: int) -> Tensor:
+        return torch.tensor(self.stream.tasks[index].classes, device=self.device)
 
 
-class Learner(Protocol):
-    def learn(self, task: Task, batches: Iterable[SequenceBatch]) -> None: ...
+class Learner(ABC):
+    """Between tasks, `state_dict` holds all that the rest of the run depends on."""
 
-    def can_predict(self, task_index: int) -> bool:
+    model: nn.Module
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.recipe = setup, setup.recipe
+        self.optimizers: list[torch.optim.Optimizer] = []
+
+    @abstractmethod
+    def start_task(self, index: int) -> None: ...
+
+    @abstractmethod
+    def step(self, batch: Batch) -> Tensor:
+        """Trains on one batch, and returns its loss."""
+
+    @abstractmethod
+    def end_task(self, index: int) -> None: ...
+
+    @abstractmethod
+    def can_predict(self, index: int) -> bool:
         """Whether the model has outputs for this task yet."""
 
-    def predict(self, x: Tensor, lengths: Tensor) -> Tensor: ...
+    @abstractmethod
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        """Which answers are right, when told the task or not."""
 
-    def predict_within(self, x: Tensor, lengths: Tensor, task_index: int) -> Tensor:
-        """The labels when the task is known."""
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict()}
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
 
-class Descent:
-    """Adam on one task: clipped gradients, and a learning rate that falls to zero."""
-
-    def __init__(self, module: nn.Module, learning_rate: float, recipe: Recipe) -> None:
-        self.parameters = [value for value in module.parameters() if value.requires_grad]
-        self.clip_norm = recipe.clip_norm
-        self.optimizer = torch.optim.Adam(self.parameters, learning_rate, fused=True)
-        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, recipe.steps)
-
-    def step(self) -> None:
-        # One exploding batch must not end a run.
-        if nn.utils.clip_grad_norm_(self.parameters, self.clip_norm).isfinite():
-            self.optimizer.step()
-            self.schedule.step()
-        self.optimizer.zero_grad()
+    def _descend(self, loss: Tensor) -> Tensor:
+        self.model.zero_grad()
+        loss.backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return loss.detach()
 
 
-def _start_as_sum(cell: nn.Module) -> None:
-    """Gives an LMN the identity as its orthogonal start, so that its memory adds up evidence.
+class NetworkLearner(Learner):
+    """One network, with one head over the classes of all tasks, under a strategy."""
 
-    A random rotation makes the final state depend on the length, which slows a classifier.
-    """
-    if isinstance(cell, LMN):
-        nn.init.eye_(cell.w_mm)
+    def __init__(
+        self, setup: Setup, make: Callable[["NetworkLearner"], Strategy], cell: str = "lmn"
+    ) -> None:
+        super().__init__(setup)
+        stream = setup.stream
+        if stream.kind == IMAGES:
+            self.model = ImageNetwork(stream, self.recipe)
+        else:
+            self.model = ProgressiveRNN(stream.input_shape[1], self.recipe.hidden_size, cell)
+            self.model.add_task(len(stream.class_names))
+            start_newest(self.model, self.recipe)
+        self.model.to(setup.device)
+        self._mask = TaskMask(task.classes for task in stream.tasks).to(setup.device)
+        self.strategy = make(self)
 
+    def forward(self, model: nn.Module, batch: Batch) -> Tensor:
+        x, side, _ = batch
+        if self.setup.stream.kind == COPY:
+            return model(x, side, per_step=True)
+        return self._mask(model(x, side), side) if self.recipe.task_incremental else model(x, side)
 
-class GimLearner:
-    def __init__(self, cell: str, tasks: list[Task], recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.gim = GIM(
-            tasks[0].train.frames.shape[1], recipe.hidden_size, cell, gate_size=recipe.gate_size
-        )
+    def loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return _loss(self.setup, self.model, logits, batch)
 
-    def learn(self, task: Task, batches: Iterable[SequenceBatch]) -> None:
-        self.gim.add_task(task.classes)
-        _start_as_sum(self.gim.experts.cells[-1])
-        expert = Descent(self.gim.experts, self.recipe.learning_rate, self.recipe)
-        gate = Descent(self.gim.gate, self.recipe.gate_learning_rate, self.recipe)
-        for x, lengths, y in batches:
-            self.gim(x, y, lengths=lengths).backward()
-            expert.step()
-            gate.step()
-        self.gim.end_task(task.train.batches(READING_BATCH))
+    def start_task(self, index: int) -> None:
+        self.optimizers = [make_optimizer(self.model, self.recipe)]
 
-    def can_predict(self, task_index: int) -> bool:
-        return task_index < self.gim.task_count
+    def step(self, batch: Batch) -> Tensor:
+        return self.strategy.step(batch, self.optimizers[0])
 
-    def predict(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return self.gim.predict(x, lengths)
+    def end_task(self, index: int) -> None:
+        self.strategy.end_task(self.setup.read(self.setup.stream.tasks[index].train))
 
-    def predict_within(self, x: Tensor, lengths: Tensor, task_index: int) -> Tensor:
-        return self.gim.predict(x, lengths, task=task_index)
-
-
-class LmnClassifier(nn.Module):
-    def __init__(self, input_size: int, hidden_size: int, class_count: int) -> None:
-        super().__init__()
-        self.lmn = LMN(input_size, hidden_size)
-        _start_as_sum(self.lmn)
-        self.head = nn.Linear(hidden_size, class_count)
-
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return self.head(self.lmn(x, lengths)[1])
-
-
-class StrategyLearner:
-    """One LMN with one head over the classes of all tasks."""
-
-    def __init__(self, make: MakeStrategy, tasks: list[Task], recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.task_classes = [torch.tensor(task.classes) for task in tasks]
-        input_size, class_count = tasks[0].train.frames.shape[1], sum(map(len, self.task_classes))
-        self.model = LmnClassifier(input_size, recipe.hidden_size, class_count)
-        self.strategy = make(self.model, tasks, recipe)
-
-    def learn(self, task: Task, batches: Iterable[SequenceBatch]) -> None:
-        descent = Descent(self.model, self.recipe.learning_rate, self.recipe)
-        for batch in batches:
-            x, lengths, y = batch
-            loss = nn.functional.cross_entropy(self.model(x, lengths), y)
-            (loss + self.strategy.penalty(batch)).backward()
-            self.strategy.before_step()
-            descent.step()
-            self.strategy.after_step()
-        self.strategy.end_task(task.train.batches(READING_BATCH))
-
-    def can_predict(self, task_index: int) -> bool:
+    def can_predict(self, index: int) -> bool:
         return True
 
-    @torch.no_grad()
-    def predict(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return self.model(x, lengths).argmax(1)
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        logits = self.forward(self.model, batch)
+        if self.setup.stream.kind == COPY:
+            return copy_hits(logits, batch)
+        return (logits if task is None else self._mask(logits, task)).argmax(1) == batch[2]
 
-    @torch.no_grad()
-    def predict_within(self, x: Tensor, lengths: Tensor, task_index: int) -> Tensor:
-        classes = self.task_classes[task_index]
-        return classes[self.model(x, lengths)[:, classes].argmax(1)]
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "strategy": self.strategy.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.strategy.load_state_dict(state["strategy"])
 
 
-class JointLearner(StrategyLearner):
-    """The upper bound: keeps all data, and trains on every task so far at once."""
+class JointLearner(NetworkLearner):
+    """The upper bound: keeps all data, and adds a batch of each earlier task to every step."""
 
-    def __init__(self, tasks: list[Task], recipe: Recipe) -> None:
-        super().__init__(lambda model, *_: Naive(model), tasks, recipe)
-        self.seen: list[Sequences] = []
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, lambda learner: Naive(learner.model))
+        self._earlier: list[Iterator[Batch]] = []
 
-    def learn(self, task: Task, batches: Iterable[SequenceBatch]) -> None:
-        self.seen.append(task.train)
-        size = self.recipe.batch_size * len(self.seen)
-        mixed = Sequences.join(self.seen).shuffled_batches(size, torch.default_generator)
-        super().learn(task, (next(mixed) for _ in batches))
+    def start_task(self, index: int) -> None:
+        super().start_task(index)
+        self._earlier = [self.setup.draw(task, torch.default_generator) for task in range(index)]
+
+    def step(self, batch: Batch) -> Tensor:
+        batches = [batch, *map(next, self._earlier)]
+        losses = [self.loss(self.forward(self.model, own), own) for own in batches]
+        return self._descend(torch.stack(losses).mean())
+
+
+class ProgressiveLearner(Learner):
+    """A-LMN and A-LSTM. With no gate, the newest module answers unless told the task."""
+
+    model: ProgressiveRNN
+
+    def __init__(self, setup: Setup, cell: str) -> None:
+        super().__init__(setup)
+        self.model = ProgressiveRNN(setup.stream.input_shape[1], self.recipe.hidden_size, cell)
+        self.model.to(setup.device)
+        self._is_copy = setup.stream.kind == COPY
+
+    def start_task(self, index: int) -> None:
+        self._classes = self.setup.classes_of(index)
+        self.model.add_task(len(self._classes))
+        start_newest(self.model, self.recipe)
+        self.optimizers = [make_optimizer(self.model, self.recipe)]
+
+    def step(self, batch: Batch) -> Tensor:
+        x, lengths, y = batch
+        if not self._is_copy:
+            y = (y[:, None] == self._classes).int().argmax(1)
+        logits = self.model(x, lengths, per_step=self._is_copy)
+        return self._descend(_loss(self.setup, self.model, logits, (x, lengths, y)))
+
+    def end_task(self, index: int) -> None:
+        """The next `add_task` freezes this module, and nothing else is kept."""
+
+    def can_predict(self, index: int) -> bool:
+        return index < self.model.task_count
+
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        x, lengths, y = batch
+        task = self.model.task_count - 1 if task is None else task
+        logits = self.model(x, lengths, task, per_step=self._is_copy)
+        if self._is_copy:
+            return copy_hits(logits, batch)
+        return self.setup.classes_of(task)[logits.argmax(1)] == y
+
+
+class GimLearner(Learner):
+    model: GIM
+
+    def __init__(self, setup: Setup, cell: str) -> None:
+        super().__init__(setup)
+        recipe, features = self.recipe, setup.stream.input_shape[1]
+        # The paper has 40 units for 4 features, and 200 for 128.
+        gate_size = recipe.gate_size or min(max(2 * features, 40), 200)
+        self.model = GIM(
+            features,
+            recipe.hidden_size,
+            cell,
+            recipe.gate,
+            gate_size=gate_size,
+            orthogonality=recipe.orthogonality,
+        ).to(setup.device)
+
+    def start_task(self, index: int) -> None:
+        recipe = self.recipe
+        self.model.add_task(self.setup.stream.tasks[index].classes)
+        start_newest(self.model.experts, recipe)
+        for_gate = dataclasses.replace(
+            recipe,
+            optimizer="adam",
+            learning_rate=recipe.gate_learning_rate,
+            weight_decay=recipe.gate_weight_decay,
+        )
+        self.optimizers = [
+            make_optimizer(self.model.experts, recipe),
+            make_optimizer(self.model.gate, for_gate),
+        ]
+
+    def step(self, batch: Batch) -> Tensor:
+        x, lengths, y = batch
+        return self._descend(self.model(x, y, lengths=lengths))
+
+    def end_task(self, index: int) -> None:
+        self.model.end_task(self.setup.read(self.setup.stream.tasks[index].train))
+
+    def can_predict(self, index: int) -> bool:
+        return index < self.model.task_count
+
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        x, lengths, y = batch
+        return self.model.predict(x, lengths, task) == y
+
+
+def _loss(setup: Setup, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:
+    is_copy = setup.stream.kind == COPY
+    loss = copy_loss(logits, batch) if is_copy else cross_entropy(logits, batch[2])
+    if setup.recipe.orthogonality and isinstance(model, ProgressiveRNN):
+        loss = loss + setup.recipe.orthogonality * model.orthogonality_penalty()
+    return loss

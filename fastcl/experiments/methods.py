@@ -1,68 +1,127 @@
-"""The methods of the command line, by name."""
+"""The methods of an experiment, by name."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from fastcl.data import Task
-from fastcl.data.sequences import SequenceBatch
+from fastcl.data import collate_sequences
 from fastcl.experiments.learners import (
     GimLearner,
     JointLearner,
     Learner,
-    MakeStrategy,
-    StrategyLearner,
+    NetworkLearner,
+    ProgressiveLearner,
+    Setup,
 )
-from fastcl.experiments.recipe import Recipe
+from fastcl.experiments.recipe import COPY, IMAGES, SEQUENCES
+from fastcl.experiments.streams import Batch
 from fastcl.strategies import AGEM, EWC, GEM, SI, EmbeddingRegularization, LwF, Naive, Replay
 
 
-def _pad_again(samples: list[Any]) -> SequenceBatch:
-    """Joins remembered samples, whose batches were padded to different lengths."""
-    xs, lengths, labels = zip(*samples, strict=True)
-    trimmed = [x[:length] for x, length in zip(xs, lengths, strict=True)]
-    return pad_sequence(trimmed, batch_first=True), torch.stack(lengths), torch.stack(labels)
+@dataclasses.dataclass(frozen=True)
+class Method:
+    summary: str
+    kinds: tuple[str, ...]
+    make: Callable[[Setup], Learner]
 
 
-def _memory(recipe: Recipe) -> dict[str, Any]:
-    return {"memory_size": recipe.memory_size, "collate": _pad_again}
+def _options(learner: NetworkLearner) -> dict[str, Any]:
+    return {"model": learner.model, "forward": learner.forward, "loss": learner.loss}
 
 
-def _lwf(model: nn.Module, tasks: list[Task], recipe: Recipe) -> LwF:
-    def old_outputs(model: nn.Module, batch: SequenceBatch, tasks_done: int) -> Tensor:
-        classes = [label for task in tasks[:tasks_done] for label in task.classes]
-        return model(*batch[:2])[:, classes]
+def _with_memory(learner: NetworkLearner) -> dict[str, Any]:
+    recipe, is_ragged = learner.recipe, learner.setup.stream.kind == SEQUENCES
+    return _options(learner) | {
+        "memory_size": recipe.memory_size,
+        "sample_size": recipe.sample_size or recipe.memory_size,
+        "collate": collate_sequences if is_ragged else None,
+    }
 
-    return LwF(model, recipe.lwf_strength, old_outputs=old_outputs)
+
+def _gem(learner: NetworkLearner) -> GEM:
+    recipe = learner.recipe
+    options = _with_memory(learner) | {"sample_size": recipe.sample_size or None}
+    return GEM(margin=recipe.margin, ridge=recipe.ridge, **options)
 
 
-_STRATEGIES: dict[str, MakeStrategy] = {
-    "gem": lambda model, _, recipe: GEM(model, margin=recipe.margin, **_memory(recipe)),
-    "agem": lambda model, _, recipe: AGEM(model, sample_size=recipe.memory_size, **_memory(recipe)),
-    "ewc": lambda model, _, recipe: EWC(
-        model, recipe.ewc_strength, max_samples=recipe.fisher_samples
-    ),
-    "online-ewc": lambda model, _, recipe: EWC(
-        model, recipe.ewc_strength, decay=recipe.ewc_decay, max_samples=recipe.fisher_samples
-    ),
-    "si": lambda model, _, recipe: SI(model, recipe.si_strength),
-    "lwf": _lwf,
-    "embedding": lambda model, _, recipe: EmbeddingRegularization(
-        model, strength=recipe.embedding_strength, **_memory(recipe)
-    ),
-    "replay": lambda model, _, recipe: Replay(
-        model, sample_size=recipe.batch_size, **_memory(recipe)
-    ),
-    "naive": lambda model, *_: Naive(model),
+def _ewc(learner: NetworkLearner, is_online: bool = False) -> EWC:
+    recipe = learner.recipe
+    return EWC(
+        strength=recipe.ewc_strength,
+        decay=recipe.ewc_decay if is_online else None,
+        max_samples=recipe.fisher_samples,
+        **_options(learner),
+    )
+
+
+def _si(learner: NetworkLearner) -> SI:
+    return SI(strength=learner.recipe.si_strength, **_options(learner))
+
+
+def _lwf(learner: NetworkLearner) -> LwF:
+    def old_outputs(model: nn.Module, batch: Batch, tasks_done: int) -> Tensor:
+        tasks = learner.setup.stream.tasks[:tasks_done]
+        return model(*batch[:2])[:, sorted({label for task in tasks for label in task.classes})]
+
+    return LwF(strength=learner.recipe.lwf_strength, old_outputs=old_outputs, **_options(learner))
+
+
+def _embedding(learner: NetworkLearner) -> EmbeddingRegularization:
+    recipe = learner.recipe
+    return EmbeddingRegularization(
+        strength=recipe.embedding_strength,
+        sampling=recipe.sampling,
+        two_step=recipe.two_step,
+        **_with_memory(learner),
+    )
+
+
+def _naive(learner: NetworkLearner) -> Naive:
+    return Naive(**_options(learner))
+
+
+def _strategy(summary: str, make: Callable[[NetworkLearner], Any]) -> Method:
+    return Method(summary, (SEQUENCES, IMAGES), partial(NetworkLearner, make=make))
+
+
+def _plain(cell: str) -> Method:
+    make = partial(NetworkLearner, make=_naive, cell=cell)
+    return Method(f"one {cell.upper()}, with no defence", (SEQUENCES, COPY), make)
+
+
+def _ungated(cell: str) -> Method:
+    make = partial(ProgressiveLearner, cell=cell)
+    return Method(f"one {cell.upper()} per task, with no gate", (SEQUENCES, COPY), make)
+
+
+def _gated(cell: str) -> Method:
+    make = partial(GimLearner, cell=cell)
+    return Method(f"one {cell.upper()} per task, picked by a gate", (SEQUENCES,), make)
+
+
+METHODS = {
+    "gim-lmn": _gated("lmn"),
+    "gim-lstm": _gated("lstm"),
+    "a-lmn": _ungated("lmn"),
+    "a-lstm": _ungated("lstm"),
+    "lmn": _plain("lmn"),
+    "lstm": _plain("lstm"),
+    "embedding": _strategy("embedding regularization", _embedding),
+    "gem": _strategy("gradient episodic memory", _gem),
+    "agem": _strategy("averaged GEM", lambda learner: AGEM(**_with_memory(learner))),
+    "ewc": _strategy("elastic weight consolidation", _ewc),
+    "online-ewc": _strategy("EWC with one decaying importance", partial(_ewc, is_online=True)),
+    "si": _strategy("synaptic intelligence", _si),
+    "lwf": _strategy("learning without forgetting", _lwf),
+    "replay": _strategy("experience replay", lambda learner: Replay(**_with_memory(learner))),
+    "naive": _strategy("no defence: the lower bound", _naive),
+    "joint": Method("all tasks so far at once: the upper bound", (SEQUENCES, IMAGES), JointLearner),
 }
 
-METHODS: dict[str, Callable[[list[Task], Recipe], Learner]] = {
-    "gim-lmn": partial(GimLearner, "lmn"),
-    "gim-lstm": partial(GimLearner, "lstm"),
-    **{name: partial(StrategyLearner, make) for name, make in _STRATEGIES.items()},
-    "joint": JointLearner,
-}
+
+def methods_for(kind: str) -> list[str]:
+    """The first is the default."""
+    return [name for name, method in METHODS.items() if kind in method.kinds]

@@ -1,47 +1,105 @@
-"""The folder of a run, and its `results.json`."""
+"""The outcome of an experiment, and its `results.json`."""
 
 import dataclasses
 import json
-import time
+import math
+import os
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from fastcl.experiments.info import versions
-from fastcl.experiments.runner import Run
+from fastcl.data import DataError
+from fastcl.data._files import LARGEST_MEMBER, check_size, one_line, reading
+from fastcl.experiments.storage import check_format, write_text
 
 RESULTS_FORMAT = 1
+RESULTS_FILE = "results.json"
+
+Matrix = list[list[float | None]]
 
 
-def claim_results_file(out: Path | None, scenario: str) -> Path:
-    """Creates the folder now, so that a bad path fails before any training."""
-    if out is None:
-        stem = f"{Path(scenario).stem}-{time.strftime('%Y%m%d-%H%M%S')}"
-        out, copies = Path("runs", stem), 1
-        while out.exists():
-            copies += 1
-            out = Path("runs", f"{stem}-{copies}")
-    path = out / "results.json"
-    if path.exists():
-        raise FileExistsError(f"{path} holds earlier results; choose another --out")
-    if out.is_file():
-        raise NotADirectoryError(f"--out must be a folder, and {out} is a file")
-    out.mkdir(parents=True, exist_ok=True)
-    _draft_of(path).touch()
-    _draft_of(path).unlink()
-    return path
+@dataclasses.dataclass
+class Run:
+    """One method with one seed. A figure that the method cannot give is None."""
+
+    method: str
+    seed: int
+    backend: str
+    accuracy_matrix: Matrix
+    final_accuracy: float
+    known_task_accuracy: float
+    train_seconds: float
+    untrained_accuracies: list[float | None] | None = None
+    known_task_accuracies: list[float] | None = None
+    metrics: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    sweep_value: Any = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    model_bytes: int | None = None
+    memory_bytes: int | None = None
+    routing_accuracy: float | None = None
+    group_routing_accuracy: float | None = None
+    group_accuracy: float | None = None
+    routing_confusion: Matrix | None = None
+    relatedness: Matrix | None = None
+    curve: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    drift: dict[str, Any] | None = None
+
+    def figure(self, name: str) -> float | None:
+        """A field or an entry of `metrics`, by name."""
+        return self.metrics[name] if name in self.metrics else getattr(self, name, None)
 
 
-def write_results(path: Path, settings: dict[str, Any], runs: list[Run]) -> None:
-    """Replaces the file in one move, so that an interruption leaves the previous one whole."""
-    results = {
-        "format": RESULTS_FORMAT,
-        "settings": settings,
-        "versions": versions(),
-        "runs": [dataclasses.asdict(run) for run in runs],
-    }
-    _draft_of(path).write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    _draft_of(path).replace(path)
+@dataclasses.dataclass
+class Results:
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    runs: list[Run]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    folder: Path | None = None
+
+    def mean(self, method: str, figure: str = "final_accuracy", sweep_value: Any = None) -> float:
+        """The mean of a field or a metric over the seeds of one method."""
+        own = [r for r in self.runs if (r.method, r.sweep_value) == (method, sweep_value)]
+        values = [value for run in own if (value := run.figure(figure)) is not None]
+        if not values:
+            raise KeyError(f"no run of {method!r} with sweep_value={sweep_value!r} has {figure!r}")
+        return fmean(values)
+
+    def write(self, folder: Path) -> None:
+        content = {
+            "format": RESULTS_FORMAT,
+            "settings": self.settings,
+            "versions": self.versions,
+            "notes": self.notes,
+            "runs": [dataclasses.asdict(run) for run in self.runs],
+        }
+        write_text(folder / RESULTS_FILE, _as_json(content) + "\n")
 
 
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.part")
+def load_results(path: str | os.PathLike[str]) -> Results:
+    """Reads a `results.json`, given the file or its folder."""
+    path = Path(path, RESULTS_FILE) if Path(path).is_dir() else Path(path)
+    with reading(path):
+        check_size("the file", path.stat().st_size, LARGEST_MEMBER)
+        try:
+            content = json.loads(path.read_bytes())
+            check_format(content, RESULTS_FORMAT)
+            fields = {field.name for field in dataclasses.fields(Run)}
+            runs = [Run(**{k: run[k] for k in fields & run.keys()}) for run in content["runs"]]
+            settings, versions = dict(content["settings"]), dict(content["versions"])
+            return Results(settings, versions, runs, list(content.get("notes", [])), path.parent)
+        except DataError:
+            raise
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+            raise DataError(f"is not a results file of fastcl ({one_line(error)})") from None
+
+
+def _as_json(value: Any, indent: str = "") -> str:
+    """Strict JSON with one line per field, where `json.dumps` would give one per number."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        fields = (f"{inner}{json.dumps(k)}: {_as_json(v, inner)}" for k, v in value.items())
+        return "{\n" + ",\n".join(fields) + f"\n{indent}}}"
+    if isinstance(value, list):
+        return "[" + ", ".join(_as_json(item, indent) for item in value) + "]"
+    return "null" if isinstance(value, float) and not math.isfinite(value) else json.dumps(value)

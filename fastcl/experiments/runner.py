@@ -1,112 +1,118 @@
-"""Takes one method through a stream of tasks, and scores it after each."""
+"""Takes one method through a stream of tasks, with a checkpoint after each."""
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastcl import metrics
-from fastcl.data import Task
-from fastcl.data.sequences import SequenceBatch
+from fastcl.experiments import scores
+from fastcl.experiments.descent import set_rate
 from fastcl.experiments.info import runs_natively
-from fastcl.experiments.learners import READING_BATCH, GimLearner, Learner
+from fastcl.experiments.learners import GimLearner, Learner, NetworkLearner, Setup
 from fastcl.experiments.methods import METHODS
-from fastcl.experiments.recipe import Recipe
-from fastcl.nn import GIM
+from fastcl.experiments.recipe import COPY, IMAGES, SettingError
+from fastcl.experiments.results import Matrix, Run
+from fastcl.experiments.storage import load_tensors, save_tensors
+
+CHECKPOINT_FORMAT = 1
+
+OnStep = Callable[[int, float], None]  # Receives the task's index, and the share of it that is done.
 
 
 @dataclasses.dataclass
-class Run:
-    """One entry of `results.json`. A figure that a method cannot give is None."""
+class _Record:
+    """What has been measured so far."""
 
-    method: str
-    seed: int
-    backend: str
-    untrained_accuracies: list[float | None]
-    accuracy_matrix: list[list[float | None]]
-    final_accuracy: float
-    known_task_accuracy: float
-    metrics: dict[str, float | None]
-    train_seconds: float
-    routing_accuracy: float | None = None
-    group_routing_accuracy: float | None = None
-    group_accuracy: float | None = None
+    untrained: list[float | None]
+    matrix: Matrix = dataclasses.field(default_factory=list)
+    curve: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    embeddings: list[Tensor] = dataclasses.field(default_factory=list)
+    seconds: float = 0.0
 
 
 def run_method(
-    method: str,
-    tasks: list[Task],
-    recipe: Recipe,
-    seed: int,
-    on_step: Callable[[int], None] = lambda task_index: None,
-) -> Run:
+    method: str, setup: Setup, seed: int, checkpoint: Path | None, on_step: OnStep
+) -> tuple[Run, Learner]:
+    """Goes on from `checkpoint` if that file exists."""
     torch.manual_seed(seed)
-    learner = METHODS[method](tasks, recipe)
-    order = torch.Generator().manual_seed(seed)  # Every method sees the same batches.
+    learner = METHODS[method].make(setup)
+    if checkpoint is not None and checkpoint.exists():
+        saved = load_tensors(checkpoint, "checkpoint", CHECKPOINT_FORMAT)
+        learner.load_state_dict(saved["learner"])
+        record = _Record(**saved["record"])
+    else:
+        record = _Record(scores.accuracy_row(learner))
 
-    def batches(task_index: int) -> Iterator[SequenceBatch]:
-        endless = tasks[task_index].train.shuffled_batches(recipe.batch_size, order)
-        for _ in range(recipe.steps):
-            yield next(endless)
-            on_step(task_index)
+    for index in range(len(record.matrix), len(setup.stream.tasks)):
+        _learn_task(learner, index, seed, record, on_step)
+        record.matrix.append(scores.accuracy_row(learner))
+        if isinstance(learner, NetworkLearner) and setup.stream.kind != COPY:
+            record.embeddings.append(scores.first_task_embeddings(learner))
+        if checkpoint is not None:
+            content = {"learner": learner.state_dict(), "record": vars(record)}
+            save_tensors(checkpoint, "checkpoint", CHECKPOINT_FORMAT, content)
+    return _summary(method, seed, learner, record), learner
 
-    untrained = _accuracies(learner, tasks)
-    matrix, seconds = [], 0.0
-    for index, task in enumerate(tasks):
-        start = time.perf_counter()
-        learner.learn(task, batches(index))
-        seconds += time.perf_counter() - start
-        matrix.append(_accuracies(learner, tasks))
 
+def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_step: OnStep) -> None:
+    setup, recipe = learner.setup, learner.recipe
+    # Each task has its own random streams, so a checkpoint needs no generator's state, and every
+    # method sees the same batches.
+    model_seed, order_seed = np.random.SeedSequence([seed, index]).generate_state(2).tolist()
+    torch.manual_seed(model_seed)
+    batches = setup.draw(index, torch.Generator().manual_seed(order_seed))
+    steps, points = setup.stream.steps_of(index, recipe), recipe.curve_points
+
+    start, losses = time.perf_counter(), []
+    learner.start_task(index)
+    for step in range(steps):
+        for optimizer in learner.optimizers:
+            set_rate(optimizer, recipe, step / steps)
+        losses.append(float(learner.step(next(batches))))
+        on_step(index, (step + 1) / steps)
+        if (step + 1) * points // steps > step * points // steps:
+            record.seconds += time.perf_counter() - start
+            point = {"position": index + (step + 1) / steps, "loss": sum(losses) / len(losses)}
+            record.curve.append(point | {"accuracies": scores.curve_point(learner, index)})
+            start, losses = time.perf_counter(), []
+
+    if not all(value.isfinite().all() for value in learner.model.parameters()):
+        raise SettingError(
+            f"training diverged in task {index}; lower learning_rate or a strength, or set clip_norm"
+        )
+    learner.end_task(index)
+    record.seconds += time.perf_counter() - start
+
+
+def _summary(method: str, seed: int, learner: Learner, record: _Record) -> Run:
+    setup, known = learner.setup, scores.known_task_accuracies(learner)
+    model_bytes, memory_bytes = scores.kept_bytes(learner)
+    op = "project" if setup.stream.kind == IMAGES else "lmn"
     run = Run(
         method,
         seed,
-        backend="native" if runs_natively() else "torch",
-        untrained_accuracies=untrained,
-        accuracy_matrix=matrix,
-        final_accuracy=fmean(value for value in matrix[-1] if value is not None),
-        known_task_accuracy=_mean_hits(
-            tasks, lambda i, x, lengths, y: learner.predict_within(x, lengths, i) == y
-        ),
-        metrics=metrics.summary(matrix, untrained),
-        train_seconds=seconds,
+        backend="native" if runs_natively(op, setup.device) else "torch",
+        accuracy_matrix=record.matrix,
+        final_accuracy=fmean(value for value in record.matrix[-1] if value is not None),
+        known_task_accuracy=fmean(known),
+        train_seconds=record.seconds,
+        untrained_accuracies=record.untrained,
+        known_task_accuracies=known,
+        metrics=metrics.summary(record.matrix, record.untrained),
+        settings=dataclasses.asdict(learner.recipe),
+        model_bytes=model_bytes,
+        memory_bytes=memory_bytes,
+        curve=record.curve,
     )
     if isinstance(learner, GimLearner):
-        _score_routing(run, learner.gim, tasks, recipe.group_size)
+        return dataclasses.replace(run, **scores.routing(learner))
+    if isinstance(learner, NetworkLearner) and record.embeddings:
+        run.drift = scores.drift(learner, record.embeddings)
     return run
-
-
-Hits = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (task index, x, lengths, y) to [B] bools
-
-
-def _accuracies(learner: Learner, tasks: list[Task]) -> list[float | None]:
-    def hits(_: int, x: Tensor, lengths: Tensor, y: Tensor) -> Tensor:
-        return learner.predict(x, lengths) == y
-
-    return [
-        _mean_hits([task], hits) if learner.can_predict(index) else None
-        for index, task in enumerate(tasks)
-    ]
-
-
-def _mean_hits(tasks: list[Task], hits: Hits, batch_size: int = READING_BATCH) -> float:
-    """The mean over tasks of the share of test samples that `hits` marks."""
-    return fmean(
-        sum(int(hits(index, *batch).sum()) for batch in task.test.batches(batch_size))
-        / len(task.test)
-        for index, task in enumerate(tasks)
-    )
-
-
-def _score_routing(run: Run, gim: GIM, tasks: list[Task], group_size: int) -> None:
-    run.routing_accuracy = _mean_hits(tasks, lambda i, x, lengths, y: gim.route(x, lengths) == i)
-    # The paper's protocol: each batch comes from one task, and votes as one group.
-    run.group_routing_accuracy = _mean_hits(
-        tasks, lambda i, x, lengths, y: gim.route(x, lengths, groups=0 * y) == i, group_size
-    )
-    run.group_accuracy = _mean_hits(
-        tasks, lambda i, x, lengths, y: gim.predict(x, lengths, groups=0 * y) == y, group_size
-    )

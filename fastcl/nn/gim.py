@@ -72,6 +72,19 @@ class GIM(GrowingModule):
         """The labels of all tasks, sorted, each once."""
         return torch.cat([self._placement.long(), *self.task_classes]).unique()
 
+    def arguments(self) -> dict[str, Any]:
+        """Plain values, such that `GIM(**arguments)` can load this model's `state_dict`."""
+        experts = self.experts
+        return {
+            "input_size": experts.input_size,
+            "hidden_size": experts.hidden_size,
+            "cell": experts.cell,
+            "gate": "autoencoder",
+            "memory_size": experts.memory_size,
+            "gate_size": self.gate_size,
+            "orthogonality": self.orthogonality,
+        }
+
     def add_task(self, classes: Iterable[int]) -> None:
         """Freezes everything so far, and adds an expert and an autoencoder for these labels."""
         labels = checked_labels("classes", classes)
@@ -182,14 +195,7 @@ class GIM(GrowingModule):
             raise RuntimeError("the model has no tasks yet; call add_task first")
 
     def _empty_copy(self) -> "GIM":
-        experts = self.experts
-        return GIM(
-            experts.input_size,
-            experts.hidden_size,
-            experts.cell,
-            memory_size=experts.memory_size,
-            gate_size=self.gate_size,
-        )
+        return GIM(**self.arguments())
 
     def _grow_to(self, state: Mapping[str, Any]) -> None:
         while (key := f"classes_{self.task_count}") in state:

@@ -1,5 +1,6 @@
 """A uniform sample of a task's data, of which each rank holds its own part."""
 
+import itertools
 import math
 import zlib
 from collections import defaultdict, namedtuple
@@ -87,6 +88,11 @@ def in_chunks(groups: Sequence[Samples], limit: int, collate: Collate | None) ->
         return [g.take(slice(i, i + limit)) for g in groups for i in range(0, g.size, limit)]
     items = [item for group in groups for item in group.items()]
     return [Samples.of(collate(items[i : i + limit])) for i in range(0, len(items), limit)]
+
+
+def join_neighbours(parts: Iterable[Samples]) -> list[Samples]:
+    """The samples in the same order, with each run of one layout joined."""
+    return [Samples.join(list(run)) for _, run in itertools.groupby(parts, Samples.layout)]
 
 
 def _regroup(parts: Iterable[Samples]) -> list[Samples]:

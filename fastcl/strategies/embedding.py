@@ -15,7 +15,7 @@ from fastcl.ops._checks import check_choice, checked_count, checked_non_negative
 from fastcl.strategies._embeddings import cosine_distances, embed, layers_named
 from fastcl.strategies._episodic import EpisodicStrategy, MemoryOptions
 from fastcl.strategies._gradients import FlatLayout
-from fastcl.strategies._memory import TaskMemory
+from fastcl.strategies._memory import TaskMemory, join_neighbours
 from fastcl.strategies._once import OncePerStep
 from fastcl.strategies._parameters import cloned
 from fastcl.strategies._snapshot import Snapshot
@@ -40,19 +40,21 @@ class _Targets:
 
 @dataclasses.dataclass
 class _Draw:
-    """From one task. The fields after `own` cover the samples that this rank holds."""
+    """From one task."""
 
     positions: Tensor
-    own: Tensor  # which entries of `positions`
-    chunks: list[Samples]
-    stored: list[Tensor]
-    repeats: Tensor
-    distances: Tensor = dataclasses.field(default_factory=lambda: torch.zeros(0))
+    own: Tensor  # the entries of `positions` that this rank holds
 
 
 @dataclasses.dataclass
 class _Step:
+    """The draws, and this rank's samples of them all in turn, which share their passes."""
+
     draws: list[_Draw]
+    chunks: list[Samples]
+    stored: list[Tensor]
+    repeats: Tensor
+    distances: Tensor
     batch_directions: list[Tensor]  # of each micro-batch, in the reference network
 
 
@@ -123,11 +125,10 @@ class EmbeddingRegularization(EpisodicStrategy):
         if not self._memories or not self.strength:
             return total
         step = self._step.get(self._module, self._draw)
-        for draw in step.draws:
-            if draw.chunks:
-                distances = self._distances(draw.chunks, draw.stored)
-                total = total + (distances * draw.repeats.to(distances)).sum() / self.sample_size
-                draw.distances = distances.detach()
+        if step.chunks:
+            distances = self._distances(step.chunks, step.stored)
+            total = total + (distances * step.repeats.to(distances)).sum() / self.sample_size
+            step.distances = distances.detach()
         if self.sampling == "reference":
             step.batch_directions.append(self._reference_directions([Samples.of(batch)]))
         if self._ranks.size == 1:  # With several, it waits for before_step, which is collective.
@@ -142,16 +143,18 @@ class EmbeddingRegularization(EpisodicStrategy):
         self._step.clear()
 
     def _draw(self) -> _Step:
-        draws = []
+        draws, parts, stored, own_repeats = [], [], [], []
         for memory, targets in zip(self._memories, self._targets, strict=True):
             drawn = targets.weights.multinomial(self.sample_size, True, generator=self._generator)
             positions, repeats = drawn.unique(return_counts=True)
             targets.times_drawn[positions] += repeats
             own, indices = memory.locate(positions)
-            stored = [targets.embeddings[index] for index in indices.tolist()]
-            chunks = self._in_chunks(memory.take(indices))
-            draws.append(_Draw(positions, own, chunks, stored, repeats[own]))
-        return _Step(draws, [])
+            draws.append(_Draw(positions, own))
+            parts += memory.take(indices)
+            stored += [targets.embeddings[index] for index in indices.tolist()]
+            own_repeats.append(repeats[own])
+        chunks = self._in_chunks(join_neighbours(parts))
+        return _Step(draws, chunks, stored, torch.cat(own_repeats), torch.zeros(0), [])
 
     def _reweight(self, step: _Step) -> None:
         if self.sampling == "uniform":
@@ -159,17 +162,17 @@ class EmbeddingRegularization(EpisodicStrategy):
         if self.sampling == "reference":
             seen = torch.cat(step.batch_directions)
             sums = self._ranks.add_up(torch.cat([seen.sum(0), seen.new_full((1,), len(seen))]))
-            for draw in step.draws:
-                if draw.chunks:
-                    cosines = self._reference_directions(draw.chunks) * sums[:-1] / sums[-1]
-                    draw.distances = 1 - cosines.sum(1)
+            if step.chunks:
+                cosines = self._reference_directions(step.chunks) * sums[:-1] / sums[-1]
+                step.distances = 1 - cosines.sum(1)
 
-        for draw, targets in zip(step.draws, self._targets, strict=True):
+        by_task = step.distances.split([len(draw.own) for draw in step.draws])
+        for draw, distances, targets in zip(step.draws, by_task, self._targets, strict=True):
             if self.sampling == "frequency":
                 weights = 1 / (1 + targets.times_drawn[draw.positions])
             else:
                 weights = torch.zeros(len(draw.positions), device=device_of(self._module))
-                weights[draw.own] = draw.distances.to(weights)
+                weights[draw.own] = distances.to(weights)
                 weights = self._ranks.add_up(weights).to(targets.weights).clamp(min=_LEAST_WEIGHT)
             before = targets.weights[draw.positions]
             targets.weights[draw.positions] = torch.where(weights.isfinite(), weights, before)

@@ -1,0 +1,25 @@
+"""Labelled images."""
+
+import dataclasses
+from typing import Self
+
+from torch import Tensor
+
+from fastcl.data.samples import SampleSet
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Images(SampleSet):
+    """As a `Dataset`, gives `(x, y)`, with `x` [C, H, W] in 0..1."""
+
+    pixels: Tensor  # [N, C, H, W], uint8
+    labels: Tensor
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.pixels[index] / 255, int(self.labels[index])
+
+    def take(self, indices: Tensor) -> Self:
+        return type(self)(self.pixels[indices], self.labels[indices])
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return self.pixels[indices] / 255, self.labels[indices]

@@ -1,0 +1,84 @@
+"""What every reader returns: labelled samples in memory, for training and for testing."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+
+class DataError(ValueError):
+    """Data that cannot be used. The message is one line, and names the cause."""
+
+
+class SampleSet(Dataset[Any]):
+    """A `Dataset` that can also gather a whole batch at once, which is much faster."""
+
+    labels: Tensor  # [N], counted from 0
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, indices: Tensor) -> Self:
+        """A copy of the samples at `indices`."""
+        raise NotImplementedError
+
+    def batch(self, indices: Tensor) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def of_classes(self, classes: list[int]) -> Self:
+        return self.take(torch.isin(self.labels, torch.tensor(classes)).nonzero()[:, 0])
+
+    def at_most(self, count: int) -> Self:
+        """Up to `count` samples, always the same, with the classes in their proportions."""
+        if count >= len(self):
+            return self
+        spaced = (torch.arange(count) * len(self) + len(self) // 2) // count
+        return self.take(self._by_class()[spaced].sort().values)
+
+    def hold_out(self) -> tuple[Self, Self]:
+        """The rest, and a fifth of each class, always the same. A lone sample is not held out."""
+        is_held = torch.zeros(len(self), dtype=torch.bool)
+        for members in self._by_class().split(self.labels.bincount().tolist()):
+            is_held[members[: max(round(len(members) / 5), int(len(members) > 1))]] = True
+        return self.take((~is_held).nonzero()[:, 0]), self.take(is_held.nonzero()[:, 0])
+
+    def batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:
+        """Every sample once, in order."""
+        return map(self.batch, torch.arange(len(self)).split(size))
+
+    def shuffled_batches(
+        self, size: int, generator: torch.Generator
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """Endless passes, each in a new order, in batches of nearly equal size."""
+        while True:
+            order = torch.randperm(len(self), generator=generator)
+            yield from map(self.batch, order.tensor_split(-(-len(self) // size)))
+
+    def _by_class(self) -> Tensor:
+        """All indices, sorted by class, and in a fixed random order within each."""
+        shuffled = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        return shuffled[self.labels[shuffled].argsort(stable=True)]
+
+
+Set = TypeVar("Set", bound=SampleSet)
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledData(Generic[Set]):
+    train: Set
+    test: Set
+    class_names: list[str]  # The file's own label for each class.
+    notes: tuple[str, ...] = ()  # What the reader had to decide, for the user to know.
+
+    @staticmethod
+    def split_from(samples: Set, class_names: list[str]) -> "LabelledData[Set]":
+        """For a file with no test samples of its own."""
+        train, test = samples.hold_out()
+        note = (
+            f"The data has no test split, so a stratified fifth was held out: "
+            f"{len(test):,} of {len(samples):,} samples."
+        )
+        return LabelledData(train, test, class_names, (note,))
