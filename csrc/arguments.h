@@ -24,6 +24,14 @@ struct Strided {
   Index row_stride, step_stride, unit_stride;
 };
 
+// The CPU projects inputs step by step, which skips padding and a trip through memory. On CUDA,
+// one product before the launch does it, and the kernel never reads them.
+template <class T>
+struct Inputs {
+  const T* data;  // [B, T, D]
+  Index size;
+};
+
 template <class T>
 struct LmnProblem {
   Index batch, steps, hidden_size, memory_size;
@@ -35,11 +43,14 @@ struct LmnProblem {
 
 template <class T>
 struct LmnForward : LmnProblem<T> {
-  const T* b_m;  // [M], optional
-  const T* m0;   // [B, M], optional
-  T* hidden;     // [B, T, H]; holds W_xh x + b_h on entry
-  T* memory;     // [B, T, M]
-  T* last;       // [B, M]
+  Inputs<T> inputs;
+  const T* w_xh;  // [H, D]
+  const T* b_h;   // [H], optional
+  const T* b_m;   // [M], optional
+  const T* m0;    // [B, M], optional
+  T* hidden;      // [B, T, H]; on CUDA it holds W_xh x + b_h on entry
+  T* memory;      // [B, T, M]
+  T* last;        // [B, M]
 };
 
 template <class T>
@@ -52,8 +63,63 @@ struct LmnBackward : LmnProblem<T> {
   T* grad_m0;          // [B, M]
 };
 
-// Each matrix is [inputs + 1, outputs], with the bias as its last row.
-// An LSTM's outputs are its input, forget, cell and output gates, H columns each.
+// An LSTM's matrix has the input's rows, the recurrent rows, then the bias. Its columns are the
+// input, forget, cell and output gates, H each.
+template <class T>
+struct LstmProblem {
+  Index batch, steps, hidden_size;
+  const Index* lengths;  // [B], optional
+  const T* c0;           // [B, H], optional
+};
+
+template <class T>
+struct LstmForward : LstmProblem<T> {
+  Inputs<T> inputs;
+  const T* weight;  // [D + H + 1, 4H]
+  const T* h0;      // [B, H], optional
+  T* outputs;       // [B, T, H]
+  T* last_h;        // [B, H]
+  T* last_c;        // [B, H]
+  // For the backward pass, and left unwritten past each end. The CPU can do without both.
+  T* gates;  // [B, T, 4H], activated; on CUDA it holds the projected input and bias on entry
+  T* cells;  // [B, T, H]
+};
+
+template <class T>
+struct LstmBackward : LstmProblem<T> {
+  const T* recurrent;  // [H, 4H]; on CUDA, transposed
+  const T* gates;
+  const T* cells;
+  Strided<T> grad_outputs;
+  const T* grad_last_h;  // [B, H], optional
+  const T* grad_last_c;  // [B, H], optional
+  T* delta;              // [B, T, 4H]: the gradient at each gate's input
+  T* grad_h0;            // [B, H]
+  T* grad_c0;            // [B, H]
+};
+
+// What a layer multiplied by one weight matrix, and where that matrix's gradient goes.
+template <class T>
+struct Factor {
+  const T* data;  // [B, T, size]
+  Index size;
+  bool is_previous;  // Each step read the values of the step before, and the first read `start`.
+  const T* start;    // [B, size], optional
+  T* gradient;       // [size, width], by these strides
+  Index input_stride, output_stride;
+};
+
+// Sums of outer products over the real steps. The CPU alone has this kernel.
+template <class T>
+struct WeightGradients {
+  Index batch, steps, width;
+  const Index* lengths;  // [B], optional
+  const T* delta;        // [B, T, width]
+  Factor<T> factors[2];
+  T* bias_gradient;  // [width]
+};
+
+// The encoder and decoder are LSTM matrices, and the readout has its bias as its last row too.
 template <class T>
 struct Autoencoder {
   const T* encoder;  // [D + H + 1, 4H]

@@ -49,10 +49,12 @@ void bind_ops(pybind11::module_ module) {
   module.def(
       "lmn_forward",
       [](Context context, Sizes sizes, Address lengths, Address w_mh, Address w_hm, Address w_mm,
-         Address b_m, Address m0, Address hidden, Address memory, Address last) {
+         Address x, Address w_xh, Address b_h, Address b_m, Address m0, Address hidden,
+         Address memory, Address last, Index input_size) {
         const auto problem = lmn_problem<T>(sizes, lengths, w_mh, w_hm, w_mm);
-        Device::run(LmnForward<T>{problem, pointer<T>(b_m), pointer<T>(m0), pointer<T>(hidden),
-                                  pointer<T>(memory), pointer<T>(last)},
+        Device::run(LmnForward<T>{problem, Inputs<T>{pointer<T>(x), input_size}, pointer<T>(w_xh),
+                                  pointer<T>(b_h), pointer<T>(b_m), pointer<T>(m0),
+                                  pointer<T>(hidden), pointer<T>(memory), pointer<T>(last)},
                     context);
       },
       without_gil);
@@ -69,6 +71,37 @@ void bind_ops(pybind11::module_ module) {
                            strided<T>(grad_hidden), pointer<T>(grad_last), pointer<T>(delta_hidden),
                            pointer<T>(delta_memory), pointer<T>(grad_m0)},
             context);
+      },
+      without_gil);
+
+  module.def(
+      "lstm_forward",
+      [](Context context, Index batch, Index steps, Index input_size, Index hidden_size,
+         Address lengths, Address c0, Address x, Address weight, Address h0, Address outputs,
+         Address last_h, Address last_c, Address gates, Address cells) {
+        const LstmProblem<T> problem{batch, steps, hidden_size, pointer<Index>(lengths),
+                                     pointer<T>(c0)};
+        Device::run(
+            LstmForward<T>{problem, Inputs<T>{pointer<T>(x), input_size}, pointer<T>(weight),
+                           pointer<T>(h0), pointer<T>(outputs), pointer<T>(last_h),
+                           pointer<T>(last_c), pointer<T>(gates), pointer<T>(cells)},
+            context);
+      },
+      without_gil);
+
+  module.def(
+      "lstm_backward",
+      [](Context context, Index batch, Index steps, Index hidden_size,
+         std::array<Address, 4> grad_outputs, Address lengths, Address c0, Address recurrent,
+         Address gates, Address cells, Address grad_last_h, Address grad_last_c, Address delta,
+         Address grad_h0, Address grad_c0) {
+        const LstmProblem<T> problem{batch, steps, hidden_size, pointer<Index>(lengths),
+                                     pointer<T>(c0)};
+        Device::run(LstmBackward<T>{problem, pointer<T>(recurrent), pointer<T>(gates),
+                                    pointer<T>(cells), strided<T>(grad_outputs),
+                                    pointer<T>(grad_last_h), pointer<T>(grad_last_c),
+                                    pointer<T>(delta), pointer<T>(grad_h0), pointer<T>(grad_c0)},
+                    context);
       },
       without_gil);
 

@@ -7,6 +7,7 @@ from helpers import assert_near, padded
 
 import fastcl
 from fastcl.ops import lmn
+from fastcl.ops._lstm import lstm
 from fastcl.ops._scoring import score
 
 
@@ -18,31 +19,53 @@ def make_lmn_inputs(B, T, D, H, M, dtype=torch.float64, device="cpu"):
     return {name: value.to(device, dtype) for name, value in inputs.items()}
 
 
-def results_and_gradients(inputs, lengths, incoming, used=(0, 1, 2)):
+def make_lstm_inputs(B, T, D, H, dtype=torch.float64, device="cpu"):
+    inputs = {"x": torch.randn(B, T, D), "h0": torch.randn(B, H), "c0": torch.randn(B, H)}
+    inputs["weight"] = torch.randn(D + H + 1, 4 * H) / math.sqrt(D + H)
+    return {name: value.to(device, dtype) for name, value in inputs.items()}
+
+
+def flat_lstm(x, weight, h0=None, c0=None, lengths=None):
+    outputs, state = lstm(x, weight, lengths, None if h0 is None else (h0, c0))
+    return outputs, *state
+
+
+def results_and_gradients(inputs, lengths, incoming, used=(0, 1, 2), op=lmn):
     leaves = {name: value.detach().requires_grad_() for name, value in inputs.items()}
-    results = lmn(**leaves, lengths=lengths)
+    results = op(**leaves, lengths=lengths)
     gradients = torch.autograd.grad(
         [results[i] for i in used],
         list(leaves.values()),
         [incoming[i].to(results[i]) for i in used],
+        materialize_grads=True,
     )
     return [*results, *gradients]
 
 
-def assert_lmn_equals_twin(inputs, lengths, arrange=lambda tensor: tensor, used=(0, 1, 2)):
+def assert_lmn_equals_twin(inputs, lengths, *options, **named):
     (B, T, _), (H, M) = inputs["x"].shape, inputs["w_mh"].shape
-    incoming = [torch.randn(shape).to(inputs["x"]) for shape in ((B, T, M), (B, T, H), (B, M))]
+    _assert_equals_twin(lmn, [(B, T, M), (B, T, H), (B, M)], inputs, lengths, *options, **named)
+
+
+def assert_lstm_equals_twin(inputs, lengths, *options, **named):
+    (B, T, _), H = inputs["x"].shape, inputs["weight"].shape[1] // 4
+    _assert_equals_twin(flat_lstm, [(B, T, H), (B, H), (B, H)], inputs, lengths, *options, **named)
+
+
+def _assert_equals_twin(op, shapes, inputs, lengths, arrange=lambda tensor: tensor, used=(0, 1, 2)):
+    incoming = [torch.randn(shape).to(inputs["x"]) for shape in shapes]
     if lengths is not None:
-        incoming[:2] = [padded(grad, lengths) for grad in incoming[:2]]
+        incoming = [padded(grad, lengths) if grad.ndim == 3 else grad for grad in incoming]
     actual = results_and_gradients(
         {name: arrange(value) for name, value in inputs.items()},
         None if lengths is None else arrange(lengths),
         [arrange(grad) for grad in incoming],
         used,
+        op,
     )
     with fastcl.backend("torch"):
         exact = {name: value.cpu().double() for name, value in inputs.items()}
-        expected = results_and_gradients(exact, lengths, incoming, used)
+        expected = results_and_gradients(exact, lengths, incoming, used, op)
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.dtype == inputs["x"].dtype
         assert_near(ours, theirs)

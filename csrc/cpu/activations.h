@@ -79,19 +79,36 @@ FASTCL_INLINE Vec<T> gated_tanh(Vec<T> gate, Vec<T> x) {
 }
 
 // Advances `rows` LSTM states. A row of `gates` is four blocks of `width`, a multiple of the lanes.
-template <class T>
+// With kKeepsGates it is left activated, as a backward pass needs it, for two more divisions.
+template <class T, bool kKeepsGates = false>
 void lstm_cell(Rows<T> gates, Rows<T> cell, Rows<T> hidden, Index rows, Index width) {
   // Two short loops let the processor overlap more iterations than one long one.
   for (Index r = 0; r < rows; ++r) {
     for (Index u = 0; u < width; u += kLanes<T>) {
-      const T* gate = gates[r] + u;
-      const Vec<T> kept = sigmoid<T>(load(gate + width)) * load(cell[r] + u);
-      store(cell[r] + u, kept + gated_tanh<T>(load(gate), load(gate + 2 * width)));
+      T* gate = gates[r] + u;
+      const Vec<T> forget = sigmoid<T>(load(gate + width));
+      Vec<T> written;
+      if constexpr (kKeepsGates) {
+        const Vec<T> input = sigmoid<T>(load(gate)), candidate = tanh<T>(load(gate + 2 * width));
+        store(gate, input);
+        store(gate + width, forget);
+        store(gate + 2 * width, candidate);
+        written = input * candidate;
+      } else {
+        written = gated_tanh<T>(load(gate), load(gate + 2 * width));
+      }
+      store(cell[r] + u, forget * load(cell[r] + u) + written);
     }
   }
   for (Index r = 0; r < rows; ++r) {
     for (Index u = 0; u < width; u += kLanes<T>) {
-      store(hidden[r] + u, gated_tanh<T>(load(gates[r] + 3 * width + u), load(cell[r] + u)));
+      T* output = gates[r] + 3 * width + u;
+      if constexpr (kKeepsGates) {
+        store(output, sigmoid<T>(load(output)));
+        store(hidden[r] + u, load(output) * tanh<T>(load(cell[r] + u)));
+      } else {
+        store(hidden[r] + u, gated_tanh<T>(load(output), load(cell[r] + u)));
+      }
     }
   }
 }

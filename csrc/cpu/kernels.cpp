@@ -4,14 +4,18 @@
 #include "cpu/kernels.h"
 
 #include "cpu/lmn.h"
+#include "cpu/lstm.h"
 #include "cpu/projection.h"
 #include "cpu/scoring.h"
+#include "cpu/weight_gradients.h"
 
 namespace fastcl::cpu {
 namespace {
 
 template <class T>
-constexpr Kernels<T> kKernels{lmn_forward<T>, lmn_backward<T>, score<T>, project<T>};
+constexpr Kernels<T> kKernels{lmn_forward<T>,   lmn_backward<T>,     lstm_forward<T>,
+                              lstm_backward<T>, weight_gradients<T>, score<T>,
+                              project<T>};
 
 }  // namespace
 

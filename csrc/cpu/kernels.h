@@ -9,6 +9,9 @@ template <class T>
 struct Kernels {
   void (*lmn_forward)(const LmnForward<T>&, int threads);
   void (*lmn_backward)(const LmnBackward<T>&, int threads);
+  void (*lstm_forward)(const LstmForward<T>&, int threads);
+  void (*lstm_backward)(const LstmBackward<T>&, int threads);
+  void (*weight_gradients)(const WeightGradients<T>&, int threads);
   void (*score)(const Scoring<T>&, int threads);
   void (*project)(const Projection<T>&, int threads);
 };

@@ -1,113 +1,87 @@
-// The LMN recurrence. A job takes its own batch rows through all of time, so no step needs a
-// barrier.
+// The LMN recurrence.
 #pragma once
 
-#include "cpu/activations.h"
-#include "cpu/matmul.h"
+#include "cpu/recurrent.h"
 
 namespace fastcl::cpu {
 namespace {
 
-// A [B, T, width] array, seen through one group's rows.
 template <class T>
-struct Sequences {
-  T* at(Index r, Index step) const { return data + (group.row[r] * steps + step) * width; }
-
-  void clear_padding() const {
-    for (Index r = 0; r < group.size; ++r) {
-      std::memset(at(r, group.length[r]), 0, (steps - group.length[r]) * width * sizeof(T));
-    }
-  }
-
-  T* data;
-  const RowGroup& group;
-  Index steps, width;
-};
-
-// The vector at `unit` of an incoming gradient; zero if there is no such gradient.
-template <class T>
-FASTCL_INLINE Vec<T> load_gradient(const Strided<T>& grad, Index row, Index step, Index unit,
-                                   Index width) {
-  if (!grad.data) return Vec<T>{};
-  const T* units = grad.data + row * grad.row_stride + step * grad.step_stride;
-  return load_part(units, unit, width, grad.unit_stride);
+double lmn_step_work(const LmnProblem<T>& p) {
+  return 1.0 * p.memory_size * (2 * p.hidden_size + p.memory_size);
 }
 
-// Copies a group's rows out of an optional [B, width] array.
-template <class T>
-void gather(Rows<T> target, const T* source, const RowGroup& group, Index width) {
-  for (Index r = 0; source && r < group.size; ++r) {
-    std::memcpy(target[r], source + group.row[r] * width, width * sizeof(T));
-  }
-}
-
-template <class T, class Job>
-void for_each_group(const LmnProblem<T>& p, int threads, const Job& job) {
-  const double step_work = 1.0 * p.memory_size * (2 * p.hidden_size + p.memory_size);
-  threads = useful_threads(threads, step_work * p.batch * p.steps);
-  const RowGroups groups(p.lengths, p.batch, p.steps, threads, 1);
-  parallel_for(groups.count, threads, [&](Index index) {
-    const FlushDenormals flush;
-    job(groups[index]);
-  });
-}
-
+// A row of state is [x; m; h], so each half of a step is one product. A store to m may spill past
+// its end into h, which is always written after it.
 template <class T>
 void lmn_forward(const LmnForward<T>& p, int threads) {
-  const Index H = p.hidden_size, M = p.memory_size;
-  const Packed<T> w_mh(M, H, p.w_mh, 1, M), w_hm(H, M, p.w_hm, 1, H), w_mm(M, M, p.w_mm, 1, M);
-  const RowBuffer<T> zero(1, H), b_m(1, M);
-  if (p.b_m) std::memcpy(b_m[0], p.b_m, M * sizeof(T));
+  const Index D = p.inputs.size, H = p.hidden_size, M = p.memory_size;
+  Packed<T> to_hidden(D + M, H), to_memory(M + H, M);
+  to_hidden.fill_transposed(0, D, H, p.w_xh);
+  to_hidden.fill_transposed(D, M, H, p.w_mh);
+  to_memory.fill_transposed(0, M, M, p.w_mm);
+  to_memory.fill_transposed(M, H, M, p.w_hm);
+  const RowBuffer<T> b_h(1, H), b_m(1, M);
+  if (p.b_h) copy(b_h[0], p.b_h, H);
+  if (p.b_m) copy(b_m[0], p.b_m, M);
 
-  for_each_group(p, threads, [&](const RowGroup& group) {
+  for_each_group(p, lmn_step_work(p) + 1.0 * D * H, threads, [&](const RowGroup& group) {
+    const Sequences<const T> x{p.inputs.data, group, p.steps, D};
     const Sequences<T> hidden{p.hidden, group, p.steps, H}, memory{p.memory, group, p.steps, M};
-    const RowBuffer<T> h(group.size, H), even(group.size, M), odd(group.size, M);
-    gather<T>(even, p.m0, group, M);
+    const Index m_column = padded_width<T>(D), width = m_column + M + padded_width<T>(H);
+    const RowBuffer<T> even(group.size, width), odd(group.size, width), sums(group.size, H);
+    gather<T>(even.from_column(m_column), p.m0, group, M);
 
     for (Index t = 0; t < group.length[0]; ++t) {
       const Index rows = group.running_at(t);
-      const Rows<T> before = t % 2 ? odd : even, m = t % 2 ? even : odd;
+      const Rows<T> before = (t % 2 ? odd : even).from_column(m_column);
+      const Rows<T> m = (t % 2 ? even : odd).from_column(m_column), h = before.from_column(M);
 
-      // h = tanh(projected input + W_mh m)
-      multiply<T>({h, zero.repeated(), before, w_mh}, rows);
+      // h = tanh(W_xh x + W_mh m + b_h)
+      for (Index r = 0; r < rows; ++r) {
+        copy(before[r] - D, x.at(r, t), D);
+        prefetch(x.at(r, t) + D, D);
+      }
+      multiply<T>({sums, b_h.repeated(), before.from_column(-D), to_hidden}, rows);
       for (Index r = 0; r < rows; ++r) {
         T* out = hidden.at(r, t);
         for (Index u = 0; u < H; u += kLanes<T>) {
-          const Vec<T> value = tanh<T>(load(h[r] + u) + load_part(out, u, H));
+          const Vec<T> value = tanh<T>(load(sums[r] + u));
           store(h[r] + u, value);
           store_part(out, u, H, value);
         }
-        prefetch(out + H, H);
       }
 
       // m = W_mm m + W_hm h + b_m
-      multiply<T>({m, b_m.repeated(), before, w_mm}, rows);
-      multiply<T>({m, m, h, w_hm}, rows);
-      for (Index r = 0; r < rows; ++r) {
-        T* out = memory.at(r, t);
-        for (Index u = 0; u < M; u += kLanes<T>) store_part(out, u, M, load(m[r] + u));
-      }
+      multiply<T>({m, b_m.repeated(), before, to_memory}, rows);
+      for (Index r = 0; r < rows; ++r) copy(memory.at(r, t), m[r], M);
     }
 
     for (Index r = 0; r < group.size; ++r) {
-      std::memcpy(p.last + group.row[r] * M, memory.at(r, group.length[r] - 1), M * sizeof(T));
+      copy(p.last + group.row[r] * M, memory.at(r, group.length[r] - 1), M);
     }
     hidden.clear_padding();
     memory.clear_padding();
   });
 }
 
+// A row of gradients is [dm; dh], in the same way.
 template <class T>
 void lmn_backward(const LmnBackward<T>& p, int threads) {
   const Index H = p.hidden_size, M = p.memory_size;
-  const Packed<T> w_mh(H, M, p.w_mh, M, 1), w_hm(M, H, p.w_hm, H, 1), w_mm(M, M, p.w_mm, M, 1);
+  Packed<T> to_hidden(M, H), to_memory(M + H, M);
+  to_hidden.fill_rows(0, M, H, p.w_hm);
+  to_memory.fill_rows(0, M, M, p.w_mm);
+  to_memory.fill_rows(M, H, M, p.w_mh);
   const RowBuffer<T> zero(1, H > M ? H : M);
 
-  for_each_group(p, threads, [&](const RowGroup& group) {
+  for_each_group(p, lmn_step_work(p), threads, [&](const RowGroup& group) {
     const Sequences<const T> hidden{p.hidden, group, p.steps, H};
     const Sequences<T> delta_hidden{p.delta_hidden, group, p.steps, H};
     const Sequences<T> delta_memory{p.delta_memory, group, p.steps, M};
-    const RowBuffer<T> dh(group.size, H), dm(group.size, M), carried(group.size, M);
+    const RowBuffer<T> dm(group.size, M + padded_width<T>(H));
+    const RowBuffer<T> sums(group.size, H), carried(group.size, M);
+    const Rows<T> dh = dm.from_column(M);
     // A row is untouched until the loop reaches its last step, where this gradient belongs.
     gather<T>(carried, p.grad_last, group, M);
 
@@ -126,25 +100,22 @@ void lmn_backward(const LmnBackward<T>& p, int threads) {
       }
 
       // dh = (dm W_hm + this step's own gradient) * (1 - h^2)
-      multiply<T>({dh, zero.repeated(), dm, w_hm}, rows);
+      multiply<T>({sums, zero.repeated(), dm, to_hidden}, rows);
       for (Index r = 0; r < rows; ++r) {
         for (Index u = 0; u < H; u += kLanes<T>) {
           const Vec<T> h = load_part(hidden.at(r, t), u, H);
           const Vec<T> own = load_gradient(p.grad_hidden, group.row[r], t, u, H);
-          const Vec<T> value = (load(dh[r] + u) + own) * (T(1) - h * h);
+          const Vec<T> value = (load(sums[r] + u) + own) * (T(1) - h * h);
           store(dh[r] + u, value);
           store_part(delta_hidden.at(r, t), u, H, value);
         }
       }
 
       // carried = dm W_mm + dh W_mh
-      multiply<T>({carried, zero.repeated(), dm, w_mm}, rows);
-      multiply<T>({carried, carried, dh, w_mh}, rows);
+      multiply<T>({carried, zero.repeated(), dm, to_memory}, rows);
     }
 
-    for (Index r = 0; r < group.size; ++r) {
-      std::memcpy(p.grad_m0 + group.row[r] * M, carried[r], M * sizeof(T));
-    }
+    scatter<T>(p.grad_m0, carried, group, M);
     delta_hidden.clear_padding();
     delta_memory.clear_padding();
   });

@@ -7,35 +7,11 @@
 namespace fastcl::cpu {
 namespace {
 
-// An [inputs + 1, blocks * width] parameter, with each block of columns padded to whole vectors.
-// It is copied on every call, which costs about one step: a cached copy could go stale unseen.
-template <class T>
-struct Affine {
-  Affine(const T* source, Index inputs, Index blocks, Index width)
-      : padded(vectors_for<T>(width) * kLanes<T>),
-        weights(inputs, blocks * padded),
-        bias(1, blocks * padded) {
-    for (Index block = 0; block < blocks; ++block) {
-      const T* columns = source + block * width;
-      weights.fill(block * vectors_for<T>(width), width, columns, blocks * width, 1);
-      std::memcpy(bias[0] + block * padded, columns + inputs * blocks * width, width * sizeof(T));
-    }
-  }
-
-  void apply(Rows<T> out, Rows<T> in, Index rows) const {
-    multiply<T>({out, bias.repeated(), in, weights}, rows);
-  }
-
-  const Index padded;
-  Packed<T> weights;
-  const RowBuffer<T> bias;
-};
-
 template <class T>
 void score_group(const Scoring<T>& p, Index index, const RowGroup& group) {
   const Autoencoder<T>& autoencoder = p.autoencoders[index];
   const Index D = p.input_size, H = autoencoder.hidden_size;
-  const Index padded = vectors_for<T>(H) * kLanes<T>;
+  const Index padded = padded_width<T>(H);
   const auto input = [&](Index r, Index t) { return p.x + (group.row[r] * p.steps + t) * D; };
 
   // A row of `state` is [x; h], which is the encoder's whole input.
@@ -48,7 +24,7 @@ void score_group(const Scoring<T>& p, Index index, const RowGroup& group) {
     const Affine<T> encoder(autoencoder.encoder, D + H, 4, H);
     for (Index t = 0; t < group.length[0]; ++t) {
       const Index rows = group.running_at(t);
-      for (Index r = 0; r < rows; ++r) std::memcpy(state[r], input(r, t), D * sizeof(T));
+      for (Index r = 0; r < rows; ++r) copy(state[r], input(r, t), D);
       encoder.apply(gates, state, rows);
       lstm_cell<T>(gates, cell, hidden, rows, padded);
     }

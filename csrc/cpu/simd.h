@@ -33,6 +33,11 @@ constexpr Index vectors_for(Index count) {
 }
 
 template <class T>
+constexpr Index padded_width(Index count) {
+  return vectors_for<T>(count) * kLanes<T>;
+}
+
+template <class T>
 FASTCL_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};  // Unlike adding zero, this changes no value and compiles away.
 }
@@ -68,6 +73,17 @@ FASTCL_INLINE void store_part(T* array, Index first, Index count, Vec<T> value) 
   FASTCL_UNROLL
   for (Index lane = 0; lane < kLanes<T>; ++lane) {
     if (first + lane < count) array[first + lane] = value[lane];
+  }
+}
+
+// For rows too short to be worth a call of memcpy.
+template <class T>
+FASTCL_INLINE void copy(T* target, const T* source, Index count) {
+  Index i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) store(target + i, load(source + i));
+  FASTCL_UNROLL
+  for (Index lane = 0; lane < kLanes<T> - 1; ++lane) {
+    if (i + lane < count) target[i + lane] = source[i + lane];
   }
 }
 

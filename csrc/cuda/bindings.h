@@ -20,6 +20,7 @@ struct Device {
 template <class T>
 void bind_queries(pybind11::module_ module) {
   module.def("lmn_serves", &lmn_serves<T>);
+  module.def("lstm_serves", &lstm_serves<T>);
   module.def("score_serves", &score_serves<T>);
   module.def("project_serves", &project_serves);
 }

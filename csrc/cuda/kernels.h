@@ -17,6 +17,8 @@ struct Target {
 template <class T>
 bool lmn_serves(int device, Index hidden_size, Index memory_size);
 template <class T>
+bool lstm_serves(int device, Index hidden_size);
+template <class T>
 bool score_serves(int device, Index input_size, Index widest);
 bool project_serves(int device, Index tasks);
 
@@ -27,6 +29,10 @@ template <class T>
 void run(const LmnForward<T>&, Target);
 template <class T>
 void run(const LmnBackward<T>&, Target);
+template <class T>
+void run(const LstmForward<T>&, Target);
+template <class T>
+void run(const LstmBackward<T>&, Target);
 template <class T>
 void run(const Scoring<T>&, Target);
 template <class T>

@@ -42,16 +42,6 @@ __device__ __forceinline__ void advance(const Product<T, R>& product, int width,
   __syncthreads();
 }
 
-template <int R, class T>
-__device__ void clear_padding(const BlockRows<R>& rows, T* array, int width) {
-  for (int r = 0; r < R && rows.exists(r); ++r) {
-    const Index end = rows.at(r, rows.steps, width, 0);
-    for (Index i = rows.at(r, rows.length[r], width, 0) + threadIdx.x; i < end; i += blockDim.x) {
-      array[i] = 0;
-    }
-  }
-}
-
 template <class T, int R, bool kResident>
 __global__ void __launch_bounds__(kRecurrentThreads, 1) lmn_forward_kernel(LmnForward<T> p) {
   const int H = p.hidden_size, M = p.memory_size;
@@ -91,12 +81,6 @@ __global__ void __launch_bounds__(kRecurrentThreads, 1) lmn_forward_kernel(LmnFo
   });
   clear_padding(rows, p.hidden, H);
   clear_padding(rows, p.memory, M);
-}
-
-template <class T>
-__device__ T gradient_at(const Strided<T>& grad, Index row, Index step, int unit) {
-  if (!grad.data) return 0;
-  return grad.data[row * grad.row_stride + step * grad.step_stride + unit * grad.unit_stride];
 }
 
 template <class T>
@@ -163,27 +147,6 @@ Plan plan_lmn(const Limits& limits, Index batch, Index H, Index M) {
   });
 }
 
-template <class T, int R, bool kResident>
-auto kernel_for(const LmnForward<T>&) {
-  return lmn_forward_kernel<T, R, kResident>;
-}
-
-template <class T, int R, bool kResident>
-auto kernel_for(const LmnBackward<T>&) {
-  return lmn_backward_kernel<T, R, kResident>;
-}
-
-template <class T, class Arguments>
-void launch_lmn(const Arguments& p, Target target) {
-  const Limits limits(target.device);
-  const Plan plan = plan_lmn<T>(limits, p.batch, p.hidden_size, p.memory_size);
-  const auto kernel =
-      plan.rows == 1 ? (plan.is_resident ? kernel_for<T, 1, true>(p) : kernel_for<T, 1, false>(p))
-                     : (plan.is_resident ? kernel_for<T, kManyRows, true>(p)
-                                         : kernel_for<T, kManyRows, false>(p));
-  launch(kernel, plan.grid(p.batch, 1), limits, target, p);
-}
-
 }  // namespace
 
 template <class T>
@@ -194,12 +157,16 @@ bool lmn_serves(int device, Index H, Index M) {
 
 template <class T>
 void run(const LmnForward<T>& p, Target target) {
-  launch_lmn<T>(p, target);
+  const Limits limits(target.device);
+  const Plan plan = plan_lmn<T>(limits, p.batch, p.hidden_size, p.memory_size);
+  launch(FASTCL_VARIANT(lmn_forward_kernel, plan), plan.grid(p.batch, 1), limits, target, p);
 }
 
 template <class T>
 void run(const LmnBackward<T>& p, Target target) {
-  launch_lmn<T>(p, target);
+  const Limits limits(target.device);
+  const Plan plan = plan_lmn<T>(limits, p.batch, p.hidden_size, p.memory_size);
+  launch(FASTCL_VARIANT(lmn_backward_kernel, plan), plan.grid(p.batch, 1), limits, target, p);
 }
 
 template bool lmn_serves<float>(int, Index, Index);

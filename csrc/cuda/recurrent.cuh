@@ -89,6 +89,22 @@ struct BlockRows {
   const Index *lengths, *length;
 };
 
+template <int R, class T>
+__device__ void clear_padding(const BlockRows<R>& rows, T* array, int width) {
+  for (int r = 0; r < R && rows.exists(r); ++r) {
+    const Index end = rows.at(r, rows.steps, width, 0);
+    for (Index i = rows.at(r, rows.length[r], width, 0) + threadIdx.x; i < end; i += blockDim.x) {
+      array[i] = 0;
+    }
+  }
+}
+
+template <class T>
+__device__ T gradient_at(const Strided<T>& grad, Index row, Index step, int unit) {
+  if (!grad.data) return 0;
+  return grad.data[row * grad.row_stride + step * grad.step_stride + unit * grad.unit_stride];
+}
+
 // Copies weights into shared memory if they are to be resident. Synchronise before reading them.
 template <bool kResident, class T>
 __device__ __forceinline__ const T* stage(const T* weights, int count, T* shared) {
@@ -181,6 +197,12 @@ struct Plan {
   bool is_resident;
   Index threads, shared_bytes;
 };
+
+// The instance of `kernel<T, R, kResident>` that a plan calls for. A function template cannot be
+// passed to a function, hence the macro.
+#define FASTCL_VARIANT(kernel, plan)                                              \
+  (plan.rows == 1 ? (plan.is_resident ? kernel<T, 1, true> : kernel<T, 1, false>) \
+                  : (plan.is_resident ? kernel<T, kManyRows, true> : kernel<T, kManyRows, false>))
 
 // Chooses a kernel's variant. `bytes(rows, is_resident, threads)` is its shared memory, and
 // `work` the most multiply-adds in one row's product. The plan has 0 rows if none fits.

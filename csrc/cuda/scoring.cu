@@ -1,5 +1,5 @@
 // Reconstruction errors of LSTM autoencoders. A block is one autoencoder on a tile of the batch.
-#include "cuda/recurrent.cuh"
+#include "cuda/lstm_cell.cuh"
 
 namespace fastcl::cuda {
 namespace {
@@ -41,11 +41,6 @@ struct Shared {
   T *scratch, *weights;
 };
 
-template <class T>
-__device__ T sigmoid(T x) {
-  return 1 / (1 + exp(-x));
-}
-
 // Advances the rows that still run at `step`. The others keep their state.
 template <class T, int R>
 __device__ __forceinline__ void lstm_cell(const Shared<T>& s, const BlockRows<R>& rows, Index step,
@@ -54,9 +49,7 @@ __device__ __forceinline__ void lstm_cell(const Shared<T>& s, const BlockRows<R>
   for_each_unit<R>(H, [&](int r, int u) {
     if (step >= rows.length[r]) return;
     const auto gate = [&](int block) { return gates(r, block * H + u) + bias[block * H + u]; };
-    const T c = sigmoid(gate(1)) * s.c(r, u) + sigmoid(gate(0)) * tanh(gate(2));
-    s.c(r, u) = c;
-    s.h(r, u) = sigmoid(gate(3)) * tanh(c);
+    s.h(r, u) = Gates<T>(gate).advance(s.c(r, u));
   });
 }
 
@@ -150,11 +143,7 @@ void run(const Scoring<T>& p, Target target) {
     const Plan plan = plan_scoring<T>(limits, p.batch, count, p.input_size, widest);
     const Grid grid = plan.grid(p.batch, count);
     part.tiles = grid.blocks / count;
-    const auto kernel =
-        plan.rows == 1 ? (plan.is_resident ? score_kernel<T, 1, true> : score_kernel<T, 1, false>)
-                       : (plan.is_resident ? score_kernel<T, kManyRows, true>
-                                           : score_kernel<T, kManyRows, false>);
-    launch(kernel, grid, limits, target, part);
+    launch(FASTCL_VARIANT(score_kernel, plan), grid, limits, target, part);
   }
 }
 

@@ -28,7 +28,9 @@ def images_in(arrays: dict[str, Array], suffix: str) -> Unnumbered[Images]:
     if x.ndim == 3:
         x = x[:, None]
     elif x.ndim != 4 or (x.shape[1] in channels) == (x.shape[3] in channels):
-        raise DataError(f"{name} must be [N, H, W], [N, H, W, C] or [N, C, H, W], got {list(x.shape)}")
+        raise DataError(
+            f"{name} must be [N, H, W], [N, H, W, C] or [N, C, H, W], got {list(x.shape)}"
+        )
     elif x.shape[3] in channels:
         x = x.transpose(0, 3, 1, 2)
     if x.size == 0:
@@ -41,12 +43,16 @@ def images_in(arrays: dict[str, Array], suffix: str) -> Unnumbered[Images]:
     return partial(Images, pixels), _labels(arrays, suffix, len(x), "images")
 
 
-def _labels(arrays: dict[str, Array], suffix: str, count: int, kind: str, hint: str = "") -> list[str]:
+def _labels(
+    arrays: dict[str, Array], suffix: str, count: int, kind: str, hint: str = ""
+) -> list[str]:
     if f"y{suffix}" not in arrays:
         return []
     labels = label_texts(f"y{suffix}", arrays[f"y{suffix}"])
     if len(labels) != count:
-        raise DataError(f"x{suffix} has {count} {kind} but y{suffix} has {len(labels)} labels{hint}")
+        raise DataError(
+            f"x{suffix} has {count} {kind} but y{suffix} has {len(labels)} labels{hint}"
+        )
     return labels
 
 

@@ -33,7 +33,9 @@ def read_idx(path: AnyPath) -> Array:
             raise DataError("is truncated within its header")
         shape = struct.unpack(f">{magic[3]}I", header)
         size = math.prod(shape) * dtype.itemsize
-        check_size("its header", math.prod(max(n, 1) for n in shape) * dtype.itemsize, LARGEST_ARRAY)
+        check_size(
+            "its header", math.prod(max(n, 1) for n in shape) * dtype.itemsize, LARGEST_ARRAY
+        )
 
         content = read_up_to(stream, size + 1)
         if len(content) != size:

@@ -53,9 +53,13 @@ class SampleSet(Dataset[Any]):
         self, size: int, generator: torch.Generator
     ) -> Iterator[tuple[Tensor, ...]]:
         """Endless passes, each in a new order, in batches of nearly equal size."""
+        count = -(-len(self) // size)
+        width, longer = divmod(len(self), count)
         while True:
             order = torch.randperm(len(self), generator=generator)
-            yield from map(self.batch, order.tensor_split(-(-len(self) // size)))
+            for index in range(count):
+                start = index * width + min(index, longer)
+                yield self.batch(order[start : start + width + (index < longer)])
 
     def _by_class(self) -> Tensor:
         """All indices, sorted by class, and in a fixed random order within each."""

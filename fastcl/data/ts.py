@@ -45,7 +45,9 @@ def read_ts_inputs(path: AnyPath) -> Unnumbered[Sequences]:
                 else:
                     header.add(line)
         if not rows:
-            raise DataError("has no rows after @data" if header.is_complete else "has no @data line")
+            raise DataError(
+                "has no rows after @data" if header.is_complete else "has no @data line"
+            )
     frames = torch.from_numpy(np.concatenate([series for series, _ in rows]))
     lengths = torch.tensor([len(series) for series, _ in rows])
     return partial(Sequences, frames, lengths), [label for _, label in rows if label is not None]
@@ -165,7 +167,9 @@ class _Header:
     def _label(self, written: str, is_alone: bool) -> str:
         if is_alone or not written or (self._classes is None and "," in written):
             raise DataError("has no label after its last colon; is the file truncated?")
-        label = label_text(written) if self._classes is None else self._classes.get(label_text(written))
+        label = (
+            label_text(written) if self._classes is None else self._classes.get(label_text(written))
+        )
         if label is None:
             raise DataError(f"ends in {written!r:.40}, which @classLabel lacks; is it truncated?")
         return label
@@ -188,8 +192,8 @@ def _stamped_values(text: str) -> Array:
 
 def _without_padding(series: Array) -> Array:
     """The archives pad short series with steps in which every value is missing."""
-    present = ~np.isnan(series).all(1)
-    series = series[: len(series) - present[::-1].argmax()]
+    present = np.flatnonzero(~np.isnan(series).all(1))
+    series = series[: present[-1] + 1] if len(present) else series
     if not (finite := np.isfinite(series).all(1)).all():
         raise DataError(f"has a missing or infinite value at step {finite.argmin() + 1}")
     return series

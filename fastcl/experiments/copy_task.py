@@ -42,7 +42,9 @@ def copy_stream(recipe: Recipe) -> Stream:
     for index in range(recipe.tasks):
         L, seed = 5 + 7 * index, 3 * index
         train = _random_samples(recipe.train_samples or _TRAIN_SAMPLES, L, seed)
-        test = _random_samples(recipe.test_samples or _TEST_SAMPLES, L, seed + 1 + recipe.validation)
+        test = _random_samples(
+            recipe.test_samples or _TEST_SAMPLES, L, seed + 1 + recipe.validation
+        )
         tasks.append(Task(f"length {L}", list(range(_BITS)), train, test))
     return Stream(COPY, tasks, [f"bit {bit}" for bit in range(_BITS)])
 

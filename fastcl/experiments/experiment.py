@@ -12,6 +12,7 @@ from fastcl.experiments.folder import claimed, latest_folder, new_folder
 from fastcl.experiments.info import versions
 from fastcl.experiments.learners import GimLearner
 from fastcl.experiments.plan import Job, Plan
+from fastcl.experiments.progress import progress_bar
 from fastcl.experiments.recipe import SettingError
 from fastcl.experiments.results import Results, Run
 from fastcl.experiments.runner import run_method
@@ -57,19 +58,22 @@ def run_experiment(
         if out is not None:
             results = stack.enter_context(claimed(Path(out), results, resume))
         stack.enter_context(_isolated(results.settings["threads"]))
+        if progress:
+            for line in results.notes:
+                print(f"Note: {line}", flush=True)
         for job in plan.jobs:
             if job not in map(_job_of, results.runs):
                 _run_job(plan, job, results, progress)
             elif results.folder:  # A kill may have come just after its results were written.
                 _checkpoint(results.folder, job).unlink(missing_ok=True)
-                if job == plan.jobs[-1]:
-                    _write(results)
+        if results.folder:
+            from fastcl.experiments.report import write_report
+
+            write_report([results], results.folder / "report.html", results.folder / "results.csv")
     return results
 
 
 def _run_job(plan: Plan, job: Job, results: Results, progress: bool) -> None:
-    from fastcl.experiments.terminal import progress_bar
-
     setup, folder = plan.setup_of(job), results.folder
     checkpoint = None if folder is None else _checkpoint(folder, job)
     with progress_bar(job.name, len(setup.stream.tasks), progress) as on_step:
@@ -83,16 +87,8 @@ def _run_job(plan: Plan, job: Job, results: Results, progress: bool) -> None:
         if isinstance(learner, GimLearner) and setup.stream.scaling is not None:
             model = SavedModel(learner.model, setup.stream.scaling, setup.stream.class_names)
             model.save(folder / f"model-{job.name}.pt")
-        _write(results)
+        results.write(folder)
         checkpoint.unlink()
-
-
-def _write(results: Results) -> None:
-    from fastcl.experiments.report import write_report
-
-    if results.folder is not None:
-        results.write(results.folder)
-        write_report([results], results.folder / "report.html", results.folder / "results.csv")
 
 
 def _job_of(run: Run) -> Job:

@@ -35,7 +35,9 @@ def latest_folder(fresh: Results) -> Path:
         with contextlib.suppress(DataError):
             if not _difference(load_results(folder), fresh):
                 return folder
-    raise SettingError("no folder under runs/ has these settings; name the one to resume with --out")
+    raise SettingError(
+        "no folder under runs/ has these settings; name the one to resume with --out"
+    )
 
 
 @contextlib.contextmanager
@@ -78,6 +80,7 @@ def _difference(earlier: Results, fresh: Results) -> str:
     if earlier.settings.get("sweep") != "tasks":
         names.append("task_names")
     for name in names:
-        if earlier.settings.get(name) != fresh.settings[name]:
-            return f"{name} was {earlier.settings.get(name)!r:.200}, and is {fresh.settings[name]!r:.200}"
+        before, now = earlier.settings.get(name), fresh.settings[name]
+        if before != now:
+            return f"{name} was {before!r:.200}, and is {now!r:.200}"
     return ""

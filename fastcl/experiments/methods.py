@@ -43,7 +43,7 @@ def _with_memory(learner: NetworkLearner) -> dict[str, Any]:
 
 def _gem(learner: NetworkLearner) -> GEM:
     recipe = learner.recipe
-    options = _with_memory(learner) | {"sample_size": recipe.sample_size or None}
+    options: dict[str, Any] = _with_memory(learner) | {"sample_size": recipe.sample_size or None}
     return GEM(margin=recipe.margin, ridge=recipe.ridge, **options)
 
 

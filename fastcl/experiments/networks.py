@@ -45,7 +45,11 @@ def _units(width: int, recipe: Recipe) -> int:
 def _activation(units: int, recipe: Recipe) -> nn.Module:
     if recipe.activation == "relu":
         return nn.ReLU()
-    return KAF(units, 15, kernel="softplus", init=elu) if recipe.kaf_kernel == "softplus" else KAF(units)
+    return (
+        KAF(units, 15, kernel="softplus", init=elu)
+        if recipe.kaf_kernel == "softplus"
+        else KAF(units)
+    )
 
 
 def start_newest(stack: ProgressiveRNN, recipe: Recipe) -> None:

@@ -51,7 +51,7 @@ class Plan:
         self._swept, values = self._checked_sweep(sweep)
         self._check_combination(data)
         self._preset_name, self._preset = _find_preset(self._scenario, preset)
-        self._device = _checked_device(device)
+        self._device = checked_device(device)
         seeds = _checked_seeds(seeds)
         self.jobs = [
             Job(method, seed, value)
@@ -63,7 +63,9 @@ class Plan:
         self._data = self._scenario.load(data)
         self.notes = list(self._data.notes if self._data else ())
         if self._data and scenario not in SCENARIOS:
-            self._preset = self._preset.changed(tasks=max(1, min(5, len(self._data.class_names) // 2)))
+            self._preset = self._preset.changed(
+                tasks=max(1, min(5, len(self._data.class_names) // 2))
+            )
         self._streams = {value: self._build(value) for value in values}
 
     def setup_of(self, job: Job) -> Setup:
@@ -96,7 +98,9 @@ class Plan:
         except DataError as error:
             raise DataError(f"{self.name}: {error}") from None
 
-    def _checked_sweep(self, sweep: tuple[str, Iterable[Any]] | None) -> tuple[str | None, list[Any]]:
+    def _checked_sweep(
+        self, sweep: tuple[str, Iterable[Any]] | None
+    ) -> tuple[str | None, list[Any]]:
         if sweep is None:
             return None, [None]
         name, values = sweep
@@ -144,7 +148,7 @@ def _distinct(name: str, values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
-def _checked_device(name: str | torch.device) -> torch.device:
+def checked_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)
         torch.ones(1, device=device).item()

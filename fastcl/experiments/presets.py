@@ -106,7 +106,11 @@ _CIFAR10 = Preset(
 )
 _CIFAR100 = Preset(
     _CIFAR.changed(tasks=10, hidden_size=64, embedding_strength=5.0).recipe,
-    {**_CIFAR.by_method, "embedding": {"sample_size": 50}, "gem": {"memory_size": 500, **_WHOLE_MEMORY}},
+    {
+        **_CIFAR.by_method,
+        "embedding": {"sample_size": 50},
+        "gem": {"memory_size": 500, **_WHOLE_MEMORY},
+    },
 )
 _QUICK_CIFAR = {"steps": 30, "hidden_size": 16, "sample_size": 16, "test_samples": 200}
 CIFAR10 = {"paper": _CIFAR10, "quick": _CIFAR10.changed(**_QUICK_CIFAR)}

@@ -57,7 +57,9 @@ class Recipe:
 
     # Networks
     hidden_size: int = _setting(64, "units, or a CNN's first channels", positive=True)
-    memory_start: str = _setting("identity", "an LMN's W_mm", _RECURRENT, ("identity", "orthogonal"))
+    memory_start: str = _setting(
+        "identity", "an LMN's W_mm", _RECURRENT, ("identity", "orthogonal")
+    )
     orthogonality: float = _setting(0.0, "weight of an LMN's penalty", _RECURRENT)
     activation: str = _setting("relu", "a KAF network is 30% narrower", (IMAGES,), ("relu", "kaf"))
     kaf_kernel: str = _setting("gaussian", "of the KAF", (IMAGES,), ("gaussian", "softplus"))
@@ -67,7 +69,9 @@ class Recipe:
     gate_size: int = _setting(0, "units of the gate; 0 follows the data", (SEQUENCES,))
     gate_learning_rate: float = _setting(1e-2, "of the gate's Adam", (SEQUENCES,), positive=True)
     gate_weight_decay: float = _setting(0.0, "the gate's L2 weight", (SEQUENCES,))
-    group_size: int = _setting(32, "samples that vote in group routing", (SEQUENCES,), positive=True)
+    group_size: int = _setting(
+        32, "samples that vote in group routing", (SEQUENCES,), positive=True
+    )
 
     # Strategies
     memory_size: int = _setting(128, "samples kept per task", _LABELLED, positive=True)
@@ -92,7 +96,7 @@ class Recipe:
         return dataclasses.replace(self, **(cleared | dict(settings)))  # type: ignore[arg-type]
 
 
-SETTINGS = {field.name: field for field in dataclasses.fields(Recipe)}
+SETTINGS: dict[str, Any] = {field.name: field for field in dataclasses.fields(Recipe)}
 
 
 @dataclasses.dataclass(frozen=True)

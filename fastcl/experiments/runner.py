@@ -23,7 +23,9 @@ from fastcl.experiments.storage import load_tensors, save_tensors
 
 CHECKPOINT_FORMAT = 1
 
-OnStep = Callable[[int, float], None]  # Receives the task's index, and the share of it that is done.
+OnStep = Callable[
+    [int, float], None
+]  # Receives the task's index, and the share of it that is done.
 
 
 @dataclasses.dataclass
@@ -85,7 +87,7 @@ def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_ste
 
     if not all(value.isfinite().all() for value in learner.model.parameters()):
         raise SettingError(
-            f"training diverged in task {index}; lower learning_rate or a strength, or set clip_norm"
+            f"training diverged in task {index}; lower a rate or a strength, or set clip_norm"
         )
     learner.end_task(index)
     record.seconds += time.perf_counter() - start

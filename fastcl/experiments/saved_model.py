@@ -55,6 +55,8 @@ def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu")
     try:
         gim = GIM(**content["arguments"])
         gim.load_state_dict(content["state"])
-        return SavedModel(gim.to(device).eval(), Scaling(**content["scaling"]), content["class_names"])
+        return SavedModel(
+            gim.to(device).eval(), Scaling(**content["scaling"]), content["class_names"]
+        )
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise DataError(f"{path}: is a damaged model ({one_line(error)})") from None

@@ -56,7 +56,9 @@ def routing(learner: GimLearner) -> dict[str, Any]:
     with _evaluating(learner):
         for index, task in enumerate(tasks):
             chosen = torch.cat([gim.route(x, lengths) for x, lengths, _ in read(task.test)])
-            confusion.append((chosen.bincount(minlength=len(tasks)).double() / len(chosen)).tolist())
+            confusion.append(
+                (chosen.bincount(minlength=len(tasks)).double() / len(chosen)).tolist()
+            )
             relatedness.append(gim.relatedness(read(task.test), index).tolist())
 
             # The paper's protocol: each batch comes from one task, and votes as one group.

@@ -28,7 +28,12 @@ def own_sequences(path: Path) -> LabelledData[Sequences]:
 
 
 def strokes(data: Path | None) -> LabelledData[Sequences]:
-    patterns = "sequences.tar.gz", "regenerated.npz", "strokes.npz", "sequences/*img-0-inputdata.txt"
+    patterns = (
+        "sequences.tar.gz",
+        "regenerated.npz",
+        "strokes.npz",
+        "sequences/*img-0-inputdata.txt",
+    )
     path = locate("strokes", patterns, data)
     if path.suffix != ".npz":
         return _marked(readers.read_strokes(path.parent if path.suffix == ".txt" else path), 60_000)

@@ -67,4 +67,6 @@ def check_format(content: Mapping[str, Any], version: int) -> None:
     if type(found) is not int or found < 1:
         raise DataError("has no format number, so it is not from fastcl")
     if found > version:
-        raise DataError(f"has format {found}, and this fastcl reads up to {version}; upgrade fastcl")
+        raise DataError(
+            f"has format {found}, and this fastcl reads up to {version}; upgrade fastcl"
+        )

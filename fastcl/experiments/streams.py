@@ -81,7 +81,9 @@ def scaled(
     else:
         ones = torch.ones(frames.shape[1], dtype=torch.float64)
         scaling = Scaling(centre * ones, spread * ones, compress=False)
-    train, test = (dataclasses.replace(s, frames=scaling(s.frames)) for s in (data.train, data.test))
+    train, test = (
+        dataclasses.replace(s, frames=scaling(s.frames)) for s in (data.train, data.test)
+    )
     return dataclasses.replace(data, train=train, test=test), scaling
 
 
@@ -118,7 +120,9 @@ def permuted_images(data: LabelledData[Images], recipe: Recipe) -> Stream:
     return Stream(IMAGES, tasks, data.class_names)
 
 
-def _by_class(data: LabelledData[Any], recipe: Recipe, order: list[int] | None = None) -> list[Task]:
+def _by_class(
+    data: LabelledData[Any], recipe: Recipe, order: list[int] | None = None
+) -> list[Task]:
     tasks: list[Task] = []
     for classes in group_classes(order or list(range(len(data.class_names))), recipe.tasks):
         name = ", ".join(data.class_names[index] for index in classes)

@@ -69,7 +69,11 @@ def _suffix(digits: Sequences, rows: int) -> Tensor:
 
 
 def _spell(
-    samples: Sequences, digits: tuple[int, ...], suffix: Tensor, count: int, generator: torch.Generator
+    samples: Sequences,
+    digits: tuple[int, ...],
+    suffix: Tensor,
+    count: int,
+    generator: torch.Generator,
 ) -> DigitStrings:
     """`count` strings, equally many of each word, each digit in a random hand."""
     samples = samples.of_classes(list(digits))

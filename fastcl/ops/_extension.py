@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INTERFACE = 2  # Must equal the number in csrc/module.cpp.
+INTERFACE = 3  # Must equal the number in csrc/module.cpp.
 
 
 def _load() -> tuple[Any, str]:
@@ -104,3 +104,8 @@ def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
 
 def addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+def strided(grad: Tensor | None) -> tuple[int, ...]:
+    """An incoming gradient [B, T, width] as it is, since autograd often sends stride 0."""
+    return (0, 0, 0, 0) if grad is None else (grad.data_ptr(), *grad.stride())

@@ -27,7 +27,7 @@ def define(
 
     def call(*arguments: Any) -> Any:
         # The dispatcher costs as much as a small kernel, and plain eager calls don't need it.
-        return body(*arguments) if is_eager() and _are_plain(arguments) else op(*arguments)
+        return body(*arguments) if is_eager() and are_plain(arguments) else op(*arguments)
 
     return call
 
@@ -42,12 +42,12 @@ def is_eager() -> bool:
     )
 
 
-def _are_plain(arguments: Sequence[Any]) -> bool:
+def are_plain(arguments: Sequence[Any]) -> bool:
     for value in arguments:
         if type(value) in _PLAIN_TYPES:
             if not torch._C._has_storage(value):
                 return False
-        elif isinstance(value, Tensor) or (type(value) is list and not _are_plain(value)):
+        elif isinstance(value, Tensor) or (type(value) is list and not are_plain(value)):
             return False
     return True
 

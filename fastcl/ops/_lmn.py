@@ -7,13 +7,15 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastcl.ops import _extension
+from fastcl.ops._autograd import eager_form, first_order_only
 from fastcl.ops._backend import use_kernel
 from fastcl.ops._checks import check_tensors
-from fastcl.ops._extension import addresses, contiguous, launch
+from fastcl.ops._extension import addresses, contiguous, launch, strided
 from fastcl.ops._guard import MakeInput, trial_of
-from fastcl.ops._lengths import checked_lengths, clean_padding, last_step, real_steps
+from fastcl.ops._lengths import checked_lengths, clean_padding, last_step
 from fastcl.ops._library import define, is_eager
 from fastcl.ops._precision import narrowed, widened, without_autocast
+from fastcl.ops._weight_gradients import linear_gradients
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -145,72 +147,22 @@ class _Recurrence(torch.autograd.Function):
         needs_x, needs_xh, needs_mh, needs_hm, needs_mm, needs_bh, needs_bm, needs_m0, _ = (
             ctx.needs_input_grad
         )
-        run = _FirstOrderOnly.apply if torch.is_grad_enabled() else _backward
+        run = _BackwardInGraph.apply if torch.is_grad_enabled() else _backward
         delta_h, delta_m, grad_m0 = run(
             grad_memory, grad_hidden, grad_last, hidden, lengths, w_mh, w_hm, w_mm
         )
 
-        with without_autocast(x.device):
-            if needs_xh and lengths is not None:
-                x = torch.where(real_steps(lengths, x.shape[1]), x, 0)  # 0 * NaN is NaN.
-            grad_x = delta_h @ w_xh if needs_x else None
-            grad_xh = _outer_sum(delta_h, x) if needs_xh else None
-            grad_hm = _outer_sum(delta_m, hidden) if needs_hm else None
-            grad_bh = delta_h.sum((0, 1)) if needs_bh else None
-            grad_bm = delta_m.sum((0, 1)) if needs_bm else None
-            grad_mh = _against_previous(delta_h, memory, m0) if needs_mh else None
-            grad_mm = _against_previous(delta_m, memory, m0) if needs_mm else None
+        grad_x = grad_xh = grad_mh = grad_hm = grad_mm = grad_bh = grad_bm = None
+        if needs_x:
+            with without_autocast(x.device):
+                grad_x = delta_h @ w_xh
+        if needs_xh or needs_mh or needs_bh:
+            grad_xh, grad_mh, grad_bh = linear_gradients(delta_h, x, memory, m0, lengths)
+        if needs_hm or needs_mm or needs_bm:
+            grad_hm, grad_mm, grad_bm = linear_gradients(delta_m, hidden, memory, m0, lengths)
+        grad_bh, grad_bm = grad_bh if needs_bh else None, grad_bm if needs_bm else None
         grad_m0 = grad_m0 if needs_m0 else None
         return grad_x, grad_xh, grad_mh, grad_hm, grad_mm, grad_bh, grad_bm, grad_m0, None
-
-
-class _EagerRecurrence(torch.autograd.Function):
-    """The same without `setup_context`, for which torch inspects a signature on every call."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Triple:
-        output = _forward(*inputs)
-        _Recurrence.setup_context(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_Recurrence.backward)
-
-
-class _FirstOrderOnly(torch.autograd.Function):
-    """The backward kernel inside a graph, where it must not pass for a constant."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*inputs: Any) -> Triple:
-        return _backward(*inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Triple) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        raise RuntimeError(
-            "the native LMN has no second derivative; "
-            'run its forward pass under fastcl.backend("torch")'
-        )
-
-
-def _outer_sum(deltas: Tensor, inputs: Tensor) -> Tensor:
-    """The sum over batch and time of outer products: [B, T, out], [B, T, in] to [out, in]."""
-    return deltas.reshape(-1, deltas.shape[2]).T @ inputs.reshape(-1, inputs.shape[2])
-
-
-def _against_previous(deltas: Tensor, memory: Tensor, m0: Tensor | None) -> Tensor:
-    """`_outer_sum` of each delta with the memory of the step before. May overwrite `deltas`."""
-    from_start = None if m0 is None else deltas[:, 0].T @ m0
-    if torch.is_grad_enabled():
-        deltas = deltas.clone()
-    # With first steps zeroed, one shift of the flat arrays lines up every pair, without a copy.
-    deltas[:, 0] = 0
-    total = deltas.reshape(-1, deltas.shape[2])[1:].T @ memory.reshape(-1, memory.shape[2])[:-1]
-    return total if from_start is None else total + from_start
 
 
 def _forward_body(
@@ -226,15 +178,14 @@ def _forward_body(
 ) -> Triple:
     (B, T, D), (H, M) = x.shape, w_mh.shape
     memory, hidden, last = _forward_results(x, w_xh, w_mh)
-    if b_h is None:
-        torch.mm(x.reshape(-1, D), w_xh.T, out=hidden.view(-1, H))
-    else:
-        torch.addmm(b_h, x.reshape(-1, D), w_xh.T, out=hidden.view(-1, H))
     if _extension.is_cuda(x.device):
+        bias = hidden.new_zeros(()) if b_h is None else b_h
+        torch.addmm(bias, x.reshape(-1, D), w_xh.T, out=hidden.view(-1, H))
         # Neighbouring threads take neighbouring outputs.
-        w_mh, w_hm, w_mm = w_mh.T, w_hm.T, w_mm.T
-    inputs = contiguous(lengths, w_mh, w_hm, w_mm, b_m, m0)
-    launch("lmn_forward", x, (B, T, H, M), *addresses(*inputs, hidden, memory, last))
+        inputs = contiguous(lengths, w_mh.T, w_hm.T, w_mm.T, None, None, None, b_m, m0)
+    else:
+        inputs = contiguous(lengths, w_mh, w_hm, w_mm, x, w_xh, b_h, b_m, m0)
+    launch("lmn_forward", x, (B, T, H, M), *addresses(*inputs, hidden, memory, last), D)
     return memory, hidden, last
 
 
@@ -256,13 +207,16 @@ def _backward_body(
     if not w_mh.dtype == w_hm.dtype == w_mm.dtype == hidden.dtype or w_mh.device != hidden.device:
         raise RuntimeError("the LMN's weights were moved or cast between forward and backward")
     results = _backward_results(grad_memory, grad_hidden, grad_last, hidden, lengths, w_mh)
-    strided = [
-        (0, 0, 0, 0) if grad is None else (grad.data_ptr(), *grad.stride())
-        for grad in (grad_memory, grad_hidden)
-    ]
     inputs = contiguous(lengths, w_mh, w_hm, w_mm, hidden, grad_last)
     sizes = (*hidden.shape, w_mh.shape[1])
-    launch("lmn_backward", hidden, sizes, *strided, *addresses(*inputs, *results))
+    launch(
+        "lmn_backward",
+        hidden,
+        sizes,
+        strided(grad_memory),
+        strided(grad_hidden),
+        *addresses(*inputs, *results),
+    )
     return results
 
 
@@ -286,3 +240,5 @@ _backward = define(
     _backward_results,
     per_sample=(0, 1, 2, 3, 4),
 )
+_EagerRecurrence = eager_form(_Recurrence)
+_BackwardInGraph = first_order_only(_backward, "LMN")

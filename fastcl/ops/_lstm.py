@@ -1,16 +1,25 @@
-"""An LSTM on one plain weight matrix, through torch's fused implementation.
+"""An LSTM on one plain weight matrix.
 
 The matrix is [D + H + 1, 4H]: input weights, recurrent weights, then the bias. Its columns are
 the input, forget, cell and output gates, in torch's order.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo  # The public form imports the whole compiler.
 
-from fastcl.ops._lengths import clean_padding, last_step
+from fastcl.ops import _extension
+from fastcl.ops._autograd import eager_form, first_order_only
+from fastcl.ops._backend import use_kernel
+from fastcl.ops._extension import addresses, contiguous, launch, strided
+from fastcl.ops._guard import MakeInput, trial_of
+from fastcl.ops._library import define, is_eager
+from fastcl.ops._lstm_twin import lstm_twin
+from fastcl.ops._precision import without_autocast
+from fastcl.ops._weight_gradients import stacked_gradient
 
-_SATURATING = 1e9  # Drives a sigmoid to exactly 0 or 1, whatever else reaches it.
+Results = tuple[Tensor, ...]
 
 
 def lstm(
@@ -19,50 +28,157 @@ def lstm(
     lengths: Tensor | None = None,
     state: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The outputs [B, T, H], zero past each end, and each sequence's final `(h, c)`."""
-    H = weight.shape[1] // 4
-    w_input, w_hidden, bias = weight.split([x.shape[2], H, 1])
-    fused = _never_compiled if torch.compiler.is_compiling() else _fused
-    if lengths is None:
-        outputs, c = fused(x, w_input, w_hidden, bias, state)
-        return outputs, (outputs[:, -1], c)
+    """The outputs [B, T, H], zero past each end, and each sequence's final `(h, c)`.
 
-    # Packing is several times slower on a CPU, and reads lengths on the host. Instead, one more
-    # input marks the padding: it shuts the input gate and opens the forget gate, which holds c.
-    x, real = clean_padding(x, lengths)
-    hold = weight.new_zeros(1, 4 * H)
-    hold[:, :H], hold[:, H : 2 * H] = -_SATURATING, _SATURATING
-    marked = torch.cat([x, (~real).to(x.dtype)], 2)
-    outputs, c = fused(marked, torch.cat([w_input, hold]), w_hidden, bias, state)
-    return torch.where(real, outputs, 0), (last_step(outputs, lengths), c)
+    The caller has checked `x` and `lengths`, and has widened any half precision.
+    """
+    H = _checked_size(x, weight, state)
+    if not use_kernel("lstm", x.device, x.dtype, H):
+        return lstm_twin(x, weight, lengths, state)
+    h0, c0 = state or (None, None)
+    if not is_eager():
+        outputs, h, c, _, _ = _Recurrence.apply(x, weight, h0, c0, lengths, True)
+    else:
+        keeps = torch.is_grad_enabled() and any(
+            t.requires_grad for t in (x, weight, *(state or ()))
+        )
+        outputs, h, c, _, _ = _EagerRecurrence.apply(x, weight, h0, c0, lengths, keeps)
+    return outputs, (h, c)
 
 
-def _fused(
-    x: Tensor, w_input: Tensor, w_hidden: Tensor, bias: Tensor, state: tuple[Tensor, Tensor] | None
-) -> tuple[Tensor, Tensor]:
-    if x.shape[2] == 0:  # The fused kernels need at least one input.
-        x, w_input = x.new_zeros(*x.shape[:2], 1), torch.zeros_like(bias)
-    if state is None:
-        state = (x.new_zeros(x.shape[0], w_hidden.shape[0]),) * 2
+def _checked_size(x: Tensor, weight: Tensor, state: tuple[Tensor, Tensor] | None) -> int:
+    """H. A module's parameter may have been replaced by anything, and kernels trust their sizes."""
+    B, _, D = x.shape
+    H = weight.shape[0] - D - 1 if weight.ndim == 2 else 0
+    if H < 1 or weight.shape[1] != 4 * H or any(part.shape != (B, H) for part in state or ()):
+        raise ValueError(
+            f"an LSTM's weight must be [D + H + 1, 4H] with D = {D} and the H of its state, "
+            f"got {list(weight.shape)}"
+        )
+    for value in (weight, *(state or ())):
+        if value.dtype != x.dtype or value.device != x.device:
+            raise TypeError(
+                f"an LSTM's weight must be {x.dtype} on {x.device} like x, "
+                f"got {value.dtype} on {value.device}"
+            )
+    return H
 
-    # cuDNN wants its weights side by side in one buffer.
-    parts = [w_input.T, w_hidden.T, bias[0], torch.zeros_like(bias[0])]
-    flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
-    weights = [piece.view(part.shape) for piece, part in zip(flat, parts, strict=True)]
 
-    outputs, _, c = torch.lstm(
-        x,
-        [part[None].contiguous() for part in state],
-        weights,
-        has_biases=True,
-        num_layers=1,
-        dropout=0.0,
-        train=torch.is_grad_enabled(),
-        bidirectional=False,
-        batch_first=True,
+@trial_of("lstm")
+def _trial(make: MakeInput) -> list[Tensor]:
+    inputs = [make(*shape).requires_grad_() for shape in ((2, 3, 2), (12, 36), (2, 9), (2, 9))]
+    x, weight, h0, c0 = inputs
+    outputs, state = lstm(x, weight, torch.tensor([3, 2], device=x.device), (h0, c0))
+    results = [outputs, *state]
+    return [*results, *torch.autograd.grad(results, inputs, [make(*r.shape) for r in results])]
+
+
+class _Recurrence(torch.autograd.Function):
+    """The kernels. The last two results, gates and cells, are for the backward pass alone."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        x: Tensor,
+        weight: Tensor,
+        h0: Tensor | None,
+        c0: Tensor | None,
+        lengths: Tensor | None,
+        keeps: bool,
+    ) -> Results:
+        return _forward(x, weight, h0, c0, lengths, keeps)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+        outputs, _, _, gates, cells = output
+        ctx.save_for_backward(*inputs[:5], outputs, gates, cells)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, grad_outputs: Any, grad_h: Any, grad_c: Any, *_: Any) -> Any:
+        x, weight, h0, c0, lengths, outputs, gates, cells = ctx.saved_tensors
+        needs_x, needs_weight, needs_h0, needs_c0, *_unused = ctx.needs_input_grad
+        D = x.shape[2]
+        run = _BackwardInGraph.apply if torch.is_grad_enabled() else _backward
+        delta, grad_h0, grad_c0 = run(
+            grad_outputs, grad_h, grad_c, gates, cells, c0, lengths, weight[D:-1]
+        )
+        with without_autocast(x.device):
+            grad_x = delta @ weight[:D].T if needs_x else None
+        grad_weight = stacked_gradient(delta, x, outputs, h0, lengths) if needs_weight else None
+        grad_h0, grad_c0 = grad_h0 if needs_h0 else None, grad_c0 if needs_c0 else None
+        return grad_x, grad_weight, grad_h0, grad_c0, None, None
+
+
+def _forward_body(
+    x: Tensor,
+    weight: Tensor,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    lengths: Tensor | None,
+    keeps: bool,
+) -> Results:
+    (B, T, D), H = x.shape, weight.shape[1] // 4
+    results = _forward_results(x, weight, h0, c0, lengths, keeps)
+    kept: list[Tensor | None] = [*results[3:]] if keeps else [None, None]
+    if _extension.is_cuda(x.device):
+        gates, cells = results[3:] if keeps else (x.new_empty(B, T, 4 * H), x.new_empty(B, T, H))
+        torch.addmm(weight[-1], x.flatten(0, 1), weight[:D], out=gates.flatten(0, 1))
+        inputs, kept = contiguous(lengths, c0, None, weight, h0), [gates, cells]
+    else:
+        inputs = contiguous(lengths, c0, x, weight, h0)
+    launch("lstm_forward", x, B, T, D, H, *addresses(*inputs, *results[:3], *kept))
+    return results
+
+
+def _forward_results(x: Tensor, weight: Tensor, *others: Any) -> Results:
+    (B, T, _), H = x.shape, weight.shape[1] // 4
+    kept_steps = T if others[-1] else 0
+    shapes = (B, T, H), (B, H), (B, H), (B, kept_steps, 4 * H), (B, kept_steps, H)
+    return tuple(x.new_empty(shape) for shape in shapes)
+
+
+def _backward_body(
+    grad_outputs: Tensor | None,
+    grad_h: Tensor | None,
+    grad_c: Tensor | None,
+    gates: Tensor,
+    cells: Tensor,
+    c0: Tensor | None,
+    lengths: Tensor | None,
+    recurrent: Tensor,
+) -> Results:
+    if recurrent.dtype != gates.dtype or recurrent.device != gates.device:
+        raise RuntimeError("the LSTM's weight was moved or cast between forward and backward")
+    results = _backward_results(grad_outputs, grad_h, grad_c, gates, cells)
+    if _extension.is_cuda(gates.device):
+        recurrent = recurrent.T  # Neighbouring threads take neighbouring outputs.
+    inputs = contiguous(lengths, c0, recurrent, gates, cells, grad_h, grad_c)
+    launch(
+        "lstm_backward", gates, *cells.shape, strided(grad_outputs), *addresses(*inputs, *results)
     )
-    return outputs, c[0]
+    return results
 
 
-# Compiled, torch's fused LSTM loses what its backward needs. nn.LSTM breaks the graph too.
-_never_compiled = _disable_dynamo(_fused)
+def _backward_results(*arguments: Any) -> Results:
+    gates, (B, _, H) = arguments[3], arguments[4].shape
+    return gates.new_empty(gates.shape), gates.new_empty((B, H)), gates.new_empty((B, H))
+
+
+_forward = define(
+    "lstm_forward(Tensor x, Tensor weight, Tensor? h0, Tensor? c0, Tensor? lengths, bool keeps) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _forward_body,
+    _forward_results,
+    per_sample=(0, 2, 3, 4),
+)
+_backward = define(
+    "lstm_backward(Tensor? grad_outputs, Tensor? grad_h, Tensor? grad_c, Tensor gates, "
+    "Tensor cells, Tensor? c0, Tensor? lengths, Tensor recurrent) -> (Tensor, Tensor, Tensor)",
+    _backward_body,
+    _backward_results,
+    per_sample=(0, 1, 2, 3, 4, 5, 6),
+)
+_EagerRecurrence = eager_form(_Recurrence)
+_BackwardInGraph = first_order_only(_backward, "LSTM")

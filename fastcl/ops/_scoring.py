@@ -4,17 +4,22 @@ An autoencoder is three matrices, each with its bias as the last row: an encoder
 and a decoder [H + 1, 4H] in the layout of `_lstm`, and a readout [H + 1, D].
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from fastcl.ops._backend import use_kernel
 from fastcl.ops._checks import check_same_kind, check_sequences
+from fastcl.ops._choice import current_backend
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, real_steps
 from fastcl.ops._library import define
 from fastcl.ops._lstm import lstm
+from fastcl.ops._lstm_twin import lstm_twin
 from fastcl.ops._precision import HALVES, narrowed, widened, without_autocast
 
 
@@ -38,7 +43,9 @@ def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Te
 def score_twin(x: Tensor, weights: list[Tensor], lengths: Tensor | None) -> Tensor:
     """The errors in plain PyTorch, one autoencoder after another."""
     errors = [
-        mean_squared_error(reconstruct(x, encoder, decoder, readout, lengths), x, lengths)
+        mean_squared_error(
+            reconstruct(x, encoder, decoder, readout, lengths, lstm_twin), x, lengths
+        )
         for encoder, decoder, readout in zip(
             weights[::3], weights[1::3], weights[2::3], strict=True
         )
@@ -47,12 +54,19 @@ def score_twin(x: Tensor, weights: list[Tensor], lengths: Tensor | None) -> Tens
 
 
 def reconstruct(
-    x: Tensor, encoder: Tensor, decoder: Tensor, readout: Tensor, lengths: Tensor | None
+    x: Tensor,
+    encoder: Tensor,
+    decoder: Tensor,
+    readout: Tensor,
+    lengths: Tensor | None,
+    run: Callable[..., Any] = lstm,
 ) -> Tensor:
     """One autoencoder's version of `x`, zero past each end. Differentiable."""
     with without_autocast(x.device):
-        _, state = lstm(x, encoder, lengths)
-        decoded, _ = lstm(x.new_empty(*x.shape[:2], 0), decoder, state=state)
+        _, state = run(x, encoder, lengths)
+        # The kernel saves time by stopping at each end; the twin would only lose some.
+        ends = None if run is lstm_twin or current_backend() == "torch" else lengths
+        decoded, _ = run(x.new_empty(*x.shape[:2], 0), decoder, ends, state)
         output = linear(decoded, readout[:-1].T, readout[-1])
     return output if lengths is None else torch.where(real_steps(lengths, x.shape[1]), output, 0)
 

@@ -6,7 +6,14 @@ import pytest
 import torch
 from emulation import HOPPER, SMALL, STREAM, TINY, TURING, emulated
 from helpers import assert_near, ragged
-from op_cases import assert_lmn_equals_twin, exact_errors, make_lmn_inputs, make_weights
+from op_cases import (
+    assert_lmn_equals_twin,
+    assert_lstm_equals_twin,
+    exact_errors,
+    make_lmn_inputs,
+    make_lstm_inputs,
+    make_weights,
+)
 
 import fastcl
 from fastcl.ops import _guard, gem_project, lmn
@@ -26,6 +33,12 @@ def check_lmn(B, H, M, dtype):
     assert_lmn_equals_twin(inputs, lengths)
 
 
+def check_lstm(B, H, dtype):
+    inputs = make_lstm_inputs(B, 3, 2, H, dtype)
+    inputs["x"], lengths = ragged(inputs["x"])
+    assert_lstm_equals_twin(inputs, lengths)
+
+
 def check_scoring(B, D, widths, dtype):
     (x, lengths), weights = ragged(torch.randn(B, 3, D).to(dtype)), make_weights(D, widths, dtype)
     assert_near(score(x, weights, lengths), exact_errors(x, weights, lengths))
@@ -43,13 +56,15 @@ def test_every_variant_equals_its_twin(dtype):
         for B in (1, 6):
             check_lmn(B, 19, 21, dtype)
             check_lmn(B, 163, 37, dtype)
+            check_lstm(B, 17, dtype)
+            check_lstm(B, 45, dtype)
             check_scoring(B, 5, [17, 3], dtype)
             check_scoring(B, 2, [3, 43], dtype)
         check_projection(torch.randn(6, 1500).to(dtype))
         launches = cuda.take_launches()
-    # One or many rows, resident or streamed, for three recurrent kernels; then the projection's.
-    assert len({launch.kernel for launch in launches}) == 3 * 4 + 3
-    assert len(launches) == 3 * 4 + 3
+    # One or many rows, resident or streamed, for five recurrent kernels; then the projection's.
+    assert len({launch.kernel for launch in launches}) == 5 * 4 + 3
+    assert len(launches) == 5 * 4 + 3
     assert {(launch.device, launch.stream) for launch in launches} == {(SMALL, STREAM)}
 
 
@@ -92,7 +107,8 @@ def test_bad_length_makes_only_its_own_sample_nan():
             v["x"], v["w_xh"], *recurrent, None, None, None, lengths
         )[2]
         errors = torch.ops.fastcl.score(v["x"], weights, lengths, True)
-    for result in (last, errors):
+        last_h = torch.ops.fastcl.lstm_forward(v["x"], weights[0], None, None, lengths, False)[1]
+    for result in (last, errors, last_h):
         assert result.isnan().all(1).tolist() == [True, False, True, True]
     assert_near(last[1], lmn(v["x"][1:2, :2], v["w_xh"], *recurrent)[2][0])
 
@@ -102,10 +118,11 @@ def test_bad_length_makes_only_its_own_sample_nan():
     [
         lambda: check_lmn(2, 3, 140, torch.float32),
         lambda: check_lmn(2, 900, 1, torch.float32),
+        lambda: check_lstm(2, 70, torch.float32),
         lambda: check_scoring(2, 2, [2, 70], torch.float32),
         lambda: check_projection(torch.randn(40, 50)),
     ],
-    ids=["lmn beyond the cache", "lmn beyond shared memory", "scoring", "projection"],
+    ids=["lmn beyond the cache", "lmn beyond shared memory", "lstm", "scoring", "projection"],
 )
 def test_shape_that_no_kernel_serves(check):
     with emulated(TINY) as cuda:

@@ -63,5 +63,5 @@ def test_float32_kernels_keep_everything_in_registers(tmp_path):
 
     pattern = r"properties for \w+_kernelI([fd])\w+\s+(\d+) bytes stack frame, (\d+) bytes spill"
     kernels = re.findall(pattern, report)
-    assert len(kernels) == 30 * len(codes)
+    assert len(kernels) == 46 * len(codes)
     assert {(stack, spill) for dtype, stack, spill in kernels if dtype == "f"} == {("0", "0")}

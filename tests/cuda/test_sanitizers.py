@@ -20,7 +20,7 @@ def run_driver(name, **where):
 def test_every_kernel_is_clean(name):
     result = run_driver(name)
     assert (result.returncode, result.stderr) == (0, "")
-    assert int(result.stdout) == 30  # as many as nvcc compiles
+    assert int(result.stdout) == 46  # as many as nvcc compiles
 
 
 def test_a_missing_barrier_is_caught(tmp_path):

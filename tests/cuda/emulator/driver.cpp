@@ -46,10 +46,48 @@ void run_lmn(Index B, Index H, Index M) {
     return Strided<T>{steps_of(width), kSteps * width, width, 1};
   };
   const cuda::Target target{emulator::kSmall, 0};
-  cuda::run(LmnForward<T>{problem, make(M), make(B * M), steps_of(H), steps_of(M), make(B * M)},
+  cuda::run(LmnForward<T>{problem,
+                          {},
+                          nullptr,
+                          nullptr,
+                          make(M),
+                          make(B * M),
+                          steps_of(H),
+                          steps_of(M),
+                          make(B * M)},
             target);
   cuda::run(LmnBackward<T>{problem, steps_of(H), gradient(M), gradient(H), make(B * M), steps_of(H),
                            steps_of(M), make(B * M)},
+            target);
+}
+
+template <class T>
+void run_lstm(Index B, Index H) {
+  Arrays<T> make;
+  const std::vector<Index> lengths = lengths_for(B);
+  const LstmProblem<T> problem{B, kSteps, H, lengths.data(), make(B * H)};
+  const auto steps_of = [&](Index width) { return make(B * kSteps * width); };
+  const cuda::Target target{emulator::kSmall, 0};
+  cuda::run(LstmForward<T>{problem,
+                           {nullptr, 2},
+                           make((H + 3) * 4 * H),
+                           make(B * H),
+                           steps_of(H),
+                           make(B * H),
+                           make(B * H),
+                           steps_of(4 * H),
+                           steps_of(H)},
+            target);
+  cuda::run(LstmBackward<T>{problem,
+                            make(4 * H * H),
+                            steps_of(4 * H),
+                            steps_of(H),
+                            {steps_of(H), kSteps * H, H, 1},
+                            make(B * H),
+                            make(B * H),
+                            steps_of(4 * H),
+                            make(B * H),
+                            make(B * H)},
             target);
 }
 
@@ -79,6 +117,8 @@ void run_all() {
   for (const Index batch : {1, 6}) {
     run_lmn<T>(batch, 19, 21);   // resident
     run_lmn<T>(batch, 163, 37);  // streamed, and wider than the block
+    run_lstm<T>(batch, 17);
+    run_lstm<T>(batch, 45);
     run_scoring<T>(batch, 5, 17);
     run_scoring<T>(batch, 2, 43);
   }

@@ -1,0 +1,93 @@
+// An LSTM layer for training. Its cell is the one that scoring uses.
+#pragma once
+
+#include "cpu/recurrent.h"
+
+namespace fastcl::cpu {
+namespace {
+
+template <class T>
+void lstm_forward(const LstmForward<T>& p, int threads) {
+  const Index D = p.inputs.size, H = p.hidden_size, padded = padded_width<T>(H);
+  const Affine<T> weight(p.weight, D + H, 4, H);
+
+  for_each_group(p, 4.0 * H * (D + H), threads, [&](const RowGroup& group) {
+    const Sequences<const T> x{p.inputs.data, group, p.steps, D};
+    const Sequences<T> outputs{p.outputs, group, p.steps, H};
+    const Sequences<T> kept_gates{p.gates, group, p.steps, 4 * H};
+    const Sequences<T> kept_cells{p.cells, group, p.steps, H};
+    // A row of `state` is [x; h]. A finished row keeps its h and c.
+    const RowBuffer<T> state(group.size, padded_width<T>(D) + padded);
+    const RowBuffer<T> c(group.size, padded), gates(group.size, 4 * padded);
+    const Rows<T> h = state.from_column(padded_width<T>(D));
+    gather<T>(h, p.h0, group, H);
+    gather<T>(c, p.c0, group, H);
+
+    for (Index t = 0; t < group.length[0]; ++t) {
+      const Index rows = group.running_at(t);
+      for (Index r = 0; r < rows; ++r) copy(h[r] - D, x.at(r, t), D);
+      weight.apply(gates, h.from_column(-D), rows);
+      lstm_cell<T, true>(gates, c, h, rows, padded);
+      for (Index r = 0; r < rows; ++r) {
+        copy(outputs.at(r, t), h[r], H);
+        if (!p.gates) continue;
+        copy(kept_cells.at(r, t), c[r], H);
+        for (Index k = 0; k < 4; ++k) copy(kept_gates.at(r, t) + k * H, gates[r] + k * padded, H);
+      }
+    }
+
+    scatter<T>(p.last_h, h, group, H);
+    scatter<T>(p.last_c, c, group, H);
+    outputs.clear_padding();
+  });
+}
+
+template <class T>
+void lstm_backward(const LstmBackward<T>& p, int threads) {
+  const Index H = p.hidden_size;
+  Packed<T> recurrent(4 * H, H);
+  recurrent.fill_transposed(0, 4 * H, H, p.recurrent);
+  const RowBuffer<T> zero(1, H);
+
+  for_each_group(p, 4.0 * H * H, threads, [&](const RowGroup& group) {
+    const Sequences<const T> gates{p.gates, group, p.steps, 4 * H};
+    const Sequences<const T> cells{p.cells, group, p.steps, H};
+    const Sequences<T> deltas{p.delta, group, p.steps, 4 * H};
+    const RowBuffer<T> dh(group.size, H), dc(group.size, H), c0(group.size, H);
+    const RowBuffer<T> delta(group.size, 4 * H);
+    // A row is untouched until the loop reaches its last step, where these gradients belong.
+    gather<T>(dh, p.grad_last_h, group, H);
+    gather<T>(dc, p.grad_last_c, group, H);
+    gather<T>(c0, p.c0, group, H);
+
+    for (Index t = group.length[0] - 1; t >= 0; --t) {
+      const Index rows = group.running_at(t);
+      for (Index r = 0; r < rows; ++r) {
+        const T *gate = gates.at(r, t), *before = t > 0 ? cells.at(r, t - 1) : c0[r];
+        for (Index u = 0; u < H; u += kLanes<T>) {
+          const Vec<T> i = load_part(gate, u, H), f = load_part(gate + H, u, H);
+          const Vec<T> g = load_part(gate + 2 * H, u, H), o = load_part(gate + 3 * H, u, H);
+          const Vec<T> squashed = tanh<T>(load_part(cells.at(r, t), u, H));
+          const Vec<T> at_h =
+              load(dh[r] + u) + load_gradient(p.grad_outputs, group.row[r], t, u, H);
+          const Vec<T> at_c = load(dc[r] + u) + at_h * o * (T(1) - squashed * squashed);
+          store_part(delta[r], u, H, at_c * g * i * (T(1) - i));
+          store_part(delta[r] + H, u, H, at_c * load_part(before, u, H) * f * (T(1) - f));
+          store_part(delta[r] + 2 * H, u, H, at_c * i * (T(1) - g * g));
+          store_part(delta[r] + 3 * H, u, H, at_h * squashed * o * (T(1) - o));
+          store(dc[r] + u, at_c * f);
+        }
+        copy(deltas.at(r, t), delta[r], 4 * H);
+        if (t > 0) prefetch(gate - 4 * H, 4 * H);
+      }
+      multiply<T>({dh, zero.repeated(), delta, recurrent}, rows);
+    }
+
+    scatter<T>(p.grad_h0, dh, group, H);
+    scatter<T>(p.grad_c0, dc, group, H);
+    deltas.clear_padding();
+  });
+}
+
+}  // namespace
+}  // namespace fastcl::cpu
