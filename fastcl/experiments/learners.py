@@ -15,7 +15,7 @@ from fastcl.experiments.descent import make_optimizer
 from fastcl.experiments.networks import ImageNetwork, start_newest
 from fastcl.experiments.recipe import COPY, IMAGES, Recipe
 from fastcl.experiments.streams import Batch, Stream
-from fastcl.nn import GIM, ProgressiveRNN, TaskMask
+from fastcl.nn import GIM, AnalyticGate, ProgressiveRNN, TaskMask
 from fastcl.strategies import Naive, Strategy
 
 _READING_BATCH = 128  # for passes that train nothing
@@ -46,6 +46,7 @@ class Learner(ABC):
     """Between tasks, `state_dict` holds all that the rest of the run depends on."""
 
     model: nn.Module
+    takes_steps = True
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.recipe = setup, setup.recipe
@@ -173,7 +174,7 @@ class ProgressiveLearner(Learner):
     def step(self, batch: Batch) -> Tensor:
         x, lengths, y = batch
         if not self._is_copy:
-            y = (y[:, None] == self._classes).int().argmax(1)
+            y = _positions(y, self._classes)
         logits = self.model(x, lengths, per_step=self._is_copy)
         return self._descend(_loss(self.setup, self.model, logits, (x, lengths, y)))
 
@@ -205,7 +206,8 @@ class GimLearner(Learner):
             recipe.hidden_size,
             cell,
             recipe.gate,
-            gate_size=gate_size,
+            gate_size=gate_size if recipe.gate == "autoencoder" else None,
+            gate_features=recipe.gate_features,
             orthogonality=recipe.orthogonality,
         ).to(setup.device)
 
@@ -219,10 +221,9 @@ class GimLearner(Learner):
             learning_rate=recipe.gate_learning_rate,
             weight_decay=recipe.gate_weight_decay,
         )
-        self.optimizers = [
-            make_optimizer(self.model.experts, recipe),
-            make_optimizer(self.model.gate, for_gate),
-        ]
+        self.optimizers = [make_optimizer(self.model.experts, recipe)]
+        if recipe.gate == "autoencoder":
+            self.optimizers.append(make_optimizer(self.model.gate, for_gate))
 
     def step(self, batch: Batch) -> Tensor:
         x, lengths, y = batch
@@ -237,6 +238,43 @@ class GimLearner(Learner):
     def hits(self, batch: Batch, task: int | None) -> Tensor:
         x, lengths, y = batch
         return self.model.predict(x, lengths, task) == y
+
+
+class AnalyticLearner(Learner):
+    """The analytic gate as a classifier by itself, with no experts."""
+
+    model: AnalyticGate
+    takes_steps = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.model = AnalyticGate(setup.stream.input_shape[1], features=self.recipe.gate_features)
+        self.model.to(setup.device)
+
+    def start_task(self, index: int) -> None:
+        """It learns in `end_task` alone."""
+
+    def step(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def end_task(self, index: int) -> None:
+        classes, train = self.setup.classes_of(index), self.setup.stream.tasks[index].train
+        batches = ((x, n, _positions(y, classes)) for x, n, y in self.setup.read(train))
+        self.model.learn_task(batches, len(classes))
+
+    def can_predict(self, index: int) -> bool:
+        return index < len(self.model.class_counts)
+
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        x, lengths, y = batch
+        evidence = self.model.evidence(x, lengths)
+        tasks = range(len(evidence)) if task is None else [task]
+        labels = torch.cat([self.setup.classes_of(index) for index in tasks])
+        return labels[torch.cat([evidence[index] for index in tasks], 1).argmax(1)] == y
+
+
+def _positions(labels: Tensor, classes: Tensor) -> Tensor:
+    return (labels[:, None] == classes).int().argmax(1)
 
 
 def _loss(setup: Setup, model: nn.Module, logits: Tensor, batch: Batch) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastcl.data import collate_sequences
 from fastcl.experiments.learners import (
+    AnalyticLearner,
     GimLearner,
     JointLearner,
     Learner,
@@ -105,6 +106,7 @@ def _gated(cell: str) -> Method:
 METHODS = {
     "gim-lmn": _gated("lmn"),
     "gim-lstm": _gated("lstm"),
+    "analytic": Method("the analytic gate alone, as a classifier", (SEQUENCES,), AnalyticLearner),
     "a-lmn": _ungated("lmn"),
     "a-lstm": _ungated("lstm"),
     "lmn": _plain("lmn"),

@@ -32,6 +32,9 @@ class ImageNetwork(nn.Sequential):
             for inputs in (shape.numel(), features, features):
                 layers += [nn.Linear(inputs, features), _activation(features, recipe)]
         super().__init__(*layers, nn.Linear(features, len(stream.class_names)))
+        for layer in self:
+            if recipe.init == "glorot" and isinstance(layer, (nn.Conv2d, nn.Linear)):
+                nn.init.xavier_uniform_(layer.weight)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor, task: Tensor | None = None) -> Tensor:

@@ -79,8 +79,9 @@ _EMBEDDING_PAPER = Preset(
 )
 _SHORT = {"train_samples": 2000, "test_samples": 500}
 
+# The paper names no initialisation. From torch's, SGD at this rate idles for half of the first task.
 _PERMUTED = _EMBEDDING_PAPER.changed(
-    tasks=4, epochs=20.0, optimizer="sgd", hidden_size=400, si_strength=1.0
+    tasks=4, epochs=20.0, optimizer="sgd", hidden_size=400, init="glorot", si_strength=1.0
 )
 _PERMUTED_TUNED = _PERMUTED.changed(
     epochs=2.0,
@@ -88,6 +89,8 @@ _PERMUTED_TUNED = _PERMUTED.changed(
     batch_size=128,
     optimizer="adam",
     schedule="cosine",
+    init="torch",
+    embedding_strength=5.0,
     two_step=False,
 )
 PERMUTED_MNIST = {

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from fastcl.nn.gim import GATES
 from fastcl.strategies.embedding import SAMPLINGS
 
 # What a scenario's samples are. It decides which networks, methods and settings apply.
@@ -61,14 +62,16 @@ class Recipe:
         "identity", "an LMN's W_mm", _RECURRENT, ("identity", "orthogonal")
     )
     orthogonality: float = _setting(0.0, "weight of an LMN's penalty", _RECURRENT)
+    init: str = _setting("torch", "of an image network's weights", (IMAGES,), ("torch", "glorot"))
     activation: str = _setting("relu", "a KAF network is 30% narrower", (IMAGES,), ("relu", "kaf"))
     kaf_kernel: str = _setting("gaussian", "of the KAF", (IMAGES,), ("gaussian", "softplus"))
 
     # GIM's gate
-    gate: str = _setting("autoencoder", "GIM's gate", (SEQUENCES,), ("autoencoder",))
-    gate_size: int = _setting(0, "units of the gate; 0 follows the data", (SEQUENCES,))
-    gate_learning_rate: float = _setting(1e-2, "of the gate's Adam", (SEQUENCES,), positive=True)
-    gate_weight_decay: float = _setting(0.0, "the gate's L2 weight", (SEQUENCES,))
+    gate: str = _setting("autoencoder", "GIM's gate", (SEQUENCES,), GATES)
+    gate_size: int = _setting(0, "units of each autoencoder; 0 follows the data", (SEQUENCES,))
+    gate_features: int = _setting(2000, "of the analytic gate", (SEQUENCES,), positive=True)
+    gate_learning_rate: float = _setting(1e-2, "of autoencoders' Adam", (SEQUENCES,), positive=True)
+    gate_weight_decay: float = _setting(0.0, "autoencoders' L2 weight", (SEQUENCES,))
     group_size: int = _setting(
         32, "samples that vote in group routing", (SEQUENCES,), positive=True
     )

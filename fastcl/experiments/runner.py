@@ -74,7 +74,7 @@ def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_ste
 
     start, losses = time.perf_counter(), []
     learner.start_task(index)
-    for step in range(steps):
+    for step in range(steps if learner.takes_steps else 0):
         for optimizer in learner.optimizers:
             set_rate(optimizer, recipe, step / steps)
         losses.append(float(learner.step(next(batches))))
@@ -90,6 +90,7 @@ def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_ste
             f"training diverged in task {index}; lower a rate or a strength, or set clip_norm"
         )
     learner.end_task(index)
+    on_step(index, 1)
     record.seconds += time.perf_counter() - start
 
 

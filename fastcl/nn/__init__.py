@@ -1,5 +1,6 @@
 """Recurrent modules, Gated Incremental Memories, task heads and the kernel activation function."""
 
+from fastcl.nn.analytic import AnalyticGate
 from fastcl.nn.autoencoder import LSTMAutoencoder
 from fastcl.nn.gate import AutoencoderGate
 from fastcl.nn.gim import GIM
@@ -14,6 +15,7 @@ __all__ = [
     "KAF",
     "LMN",
     "LSTM",
+    "AnalyticGate",
     "AutoencoderGate",
     "LSTMAutoencoder",
     "MultiHeadClassifier",

@@ -1,4 +1,4 @@
-"""Picks a task for a sequence by which autoencoder reconstructs it best."""
+"""Gates pick a task for a sequence. The paper's asks which autoencoder reconstructs it best."""
 
 import math
 from collections.abc import Iterable
@@ -8,10 +8,44 @@ from torch import Tensor, nn
 
 from fastcl.nn.autoencoder import LSTMAutoencoder
 from fastcl.ops._checks import check_per_sample
+from fastcl.ops._precision import widened
 from fastcl.ops._scoring import score
 
+_SHARPNESS = 10.0  # From the log of an autoencoder's error to log-odds.
 
-class AutoencoderGate(nn.Module):
+
+class Gate(nn.Module):
+    """What GIM asks of a gate. No result has a gradient."""
+
+    def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """How badly each sequence fits each task, [B, N]."""
+        raise NotImplementedError
+
+    def evidence(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
+        """For each task, log-odds of its classes [B, C], or one value for them all [B, 1]."""
+        raise NotImplementedError
+
+    def route(
+        self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
+    ) -> Tensor:
+        """The task with the least error, [B]. Ties go to the lowest index.
+
+        Samples with equal ids in `groups` [B] share one choice, made on their summed errors.
+        """
+        errors = self.errors(x, lengths)
+        if groups is not None:
+            check_per_sample("groups", groups, len(errors))
+            errors = _group_totals(errors, groups.to(errors.device))
+        # argmin prefers NaN, so one diverged autoencoder would attract every sample.
+        return errors.masked_fill(errors.isnan(), math.inf).argmin(1)
+
+    def novelty(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The least error, [B]: high for a sequence from no known task, infinite for a NaN."""
+        errors = self.errors(x, lengths)
+        return errors.masked_fill(errors.isnan(), math.inf).amin(1)
+
+
+class AutoencoderGate(Gate):
     """One autoencoder per task, all scored in one call. Their widths may differ."""
 
     def __init__(self, autoencoders: Iterable[LSTMAutoencoder] = ()) -> None:
@@ -41,19 +75,12 @@ class AutoencoderGate(nn.Module):
             raise RuntimeError("the gate has no autoencoders yet")
         return score(x, weights, lengths)
 
-    def route(
-        self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
-    ) -> Tensor:
-        """The autoencoder with the least error, [B]. Ties go to the lowest index.
-
-        Samples with equal ids in `groups` [B] share one choice, made on their summed errors.
-        """
-        errors = self.errors(x, lengths)
-        if groups is not None:
-            check_per_sample("groups", groups, len(errors))
-            errors = _group_totals(errors, groups.to(errors.device))
-        # argmin prefers NaN, so one diverged autoencoder would attract every sample.
-        return errors.masked_fill(errors.isnan(), math.inf).argmin(1)
+    def evidence(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
+        """Ratios of errors count, not differences, so the inputs' scale does not matter."""
+        errors = widened(self.errors(x, lengths))
+        return list(
+            (-_SHARPNESS * errors.clamp(min=torch.finfo(errors.dtype).tiny).log()).split(1, 1)
+        )
 
 
 def _group_totals(errors: Tensor, groups: Tensor) -> Tensor:

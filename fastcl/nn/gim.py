@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fastcl.nn._growing import GrowingModule, freeze
+from fastcl.nn.analytic import AnalyticGate
 from fastcl.nn.autoencoder import LSTMAutoencoder
 from fastcl.nn.gate import AutoencoderGate
 from fastcl.nn.progressive import ProgressiveRNN
@@ -22,21 +24,25 @@ from fastcl.ops._checks import (
     tasks_in,
 )
 from fastcl.ops._library import is_eager
+from fastcl.ops._precision import narrowed, widened
+
+GATES = ("autoencoder", "analytic")
 
 
 class GIM(GrowingModule):
     """A sequence classifier that never changes what it has learned.
 
-    Each task gets an expert and an autoencoder. At test time, the autoencoder that reconstructs
-    a sequence best names the expert that classifies it.
+    Each task gets an expert. At test time, a gate weighs which task a sequence is from.
 
     Args:
         input_size: Features per step.
         hidden_size: Units of each expert.
         cell: `"lmn"` or `"lstm"`.
-        gate: `"autoencoder"`.
+        gate: `"autoencoder"`, the paper's, or `"analytic"`, which is better on single sequences.
         memory_size: Memory units of each LMN expert; `hidden_size` by default.
-        gate_size: Units of each autoencoder; `hidden_size` by default.
+        gate_size: Units of each autoencoder, by default `hidden_size`; or of each of the analytic
+            gate's two reservoirs, by default 128.
+        gate_features: Random features of the analytic gate.
         orthogonality: Weight of the newest LMN's `orthogonality_penalty` in the loss.
     """
 
@@ -49,13 +55,19 @@ class GIM(GrowingModule):
         memory_size: int | None = None,
         gate_size: int | None = None,
         *,
+        gate_features: int = 2000,
         orthogonality: float = 0.0,
     ) -> None:
         super().__init__()
-        check_choice("gate", gate, ("autoencoder",))
+        check_choice("gate", gate, GATES)
         self.experts = ProgressiveRNN(input_size, hidden_size, cell, memory_size)
-        self.gate = AutoencoderGate()
-        self.gate_size = checked_count("gate_size", hidden_size if gate_size is None else gate_size)
+        if gate_size is None:
+            gate_size = 128 if gate == "analytic" else hidden_size
+        self.gate_size = checked_count("gate_size", gate_size)
+        self.gate_features = checked_count("gate_features", gate_features)
+        self.gate: AnalyticGate | AutoencoderGate = AutoencoderGate()
+        if gate == "analytic":
+            self.gate = AnalyticGate(input_size, self.gate_size, self.gate_features)
         self.orthogonality = checked_non_negative("orthogonality", orthogonality)
 
     @property
@@ -79,54 +91,65 @@ class GIM(GrowingModule):
             "input_size": experts.input_size,
             "hidden_size": experts.hidden_size,
             "cell": experts.cell,
-            "gate": "autoencoder",
+            "gate": "analytic" if isinstance(self.gate, AnalyticGate) else "autoencoder",
             "memory_size": experts.memory_size,
             "gate_size": self.gate_size,
+            "gate_features": self.gate_features,
             "orthogonality": self.orthogonality,
         }
 
     def add_task(self, classes: Iterable[int]) -> None:
-        """Freezes everything so far, and adds an expert and an autoencoder for these labels."""
+        """Freezes everything so far, and adds an expert for these labels."""
         labels = checked_labels("classes", classes)
-        buffer = torch.tensor(labels, device=self._placement.device)
-        autoencoder = self._placed(LSTMAutoencoder(self.experts.input_size, self.gate_size))
-
-        self.experts.add_task(len(labels))
-        freeze(self.gate)
-        self.gate.append(autoencoder)
-        self.register_buffer(f"classes_{self.task_count - 1}", buffer)
+        self._check_task_ended()
+        self._add_task(labels)
 
     def forward(self, x: Tensor, y: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The training loss: the newest expert's cross-entropy plus its autoencoder's error."""
+        """The training loss: the newest expert's cross-entropy, plus any autoencoder's error."""
         logits = self.experts(x, lengths)
-        check_per_sample("y", y, len(x))
-        classes = self.task_classes[-1]
-        matches = y.to(classes.device)[:, None] == classes
-        known = matches.any(1)
-        if is_eager() and known.is_cpu and not known.all():
-            raise ValueError(
-                f"y must hold the newest task's classes {classes.tolist()}, got {int(y[~known][0])}"
-            )
+        positions, known = self._positions_of(y, len(x))
         # Where labels cannot be read without a stall, a foreign one shows as a NaN loss.
-        losses = cross_entropy(logits, matches.int().argmax(1), reduction="none")
+        losses = cross_entropy(logits, positions, reduction="none")
         loss = losses.masked_fill(~known, math.nan).mean()
 
-        newest: Any = self.gate.autoencoders[-1]
-        loss = loss + newest.loss(x, lengths)
+        if isinstance(self.gate, AutoencoderGate):
+            newest: Any = self.gate.autoencoders[-1]
+            loss = loss + newest.loss(x, lengths)
         if self.orthogonality:
             loss = loss + self.orthogonality * self.experts.orthogonality_penalty()
         return loss
 
-    def end_task(self, loader: Iterable[Any]) -> None:
-        """Ends the newest task. The autoencoder gate learns in `forward`, and reads no batch."""
+    def end_task(self, loader: Iterable[Any], *, process_group: Any = None) -> None:
+        """Ends the newest task. The analytic gate learns it now, from `loader`'s training batches.
+
+        Under `torch.distributed` that is collective, over `process_group` or else all ranks, and
+        each passes its own shard. The autoencoder gate learns in `forward`, and reads no batch.
+        """
         self._check_has_tasks()
+        if isinstance(self.gate, AnalyticGate):
+            if len(self.gate.class_counts) == self.task_count:
+                raise RuntimeError("this task has ended already; call add_task for the next")
+            if process_group is None and dist.is_available() and dist.is_initialized():
+                process_group = dist.group.WORLD
+            batches = _Relabelled(self, loader)
+            # An iterator must stay one, so that the gate knows it cannot be read twice.
+            once = iter(batches) if isinstance(loader, Iterator) else batches
+            self.gate.learn_task(once, len(self.task_classes[-1]), process_group)
 
     def route(
         self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
     ) -> Tensor:
         """The task of each sequence, [B]. Equal ids in `groups` [B] share one task."""
-        self._check_has_tasks()
+        self._check_can_route()
         return self.gate.route(x, lengths, groups)
+
+    def novelty(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """How unlike every known task each sequence is, [B].
+
+        To refuse such sequences, set a threshold at a quantile of held-out data's scores.
+        """
+        self._check_can_route()
+        return self.gate.novelty(x, lengths)
 
     @torch.no_grad()
     def predict(
@@ -138,9 +161,11 @@ class GIM(GrowingModule):
     ) -> Tensor:
         """The label of each sequence, [B].
 
-        The gate picks the expert, per sample or per group, unless `task` names it: one index, or
-        one per sample.
+        By default, the likeliest of `predict_proba`. One expert answers alone if `task` names it,
+        as one index or one per sample, or if the gate picks it for each of `groups`.
         """
+        if task is None and groups is None:
+            return self.classes[self.predict_proba(x, lengths).argmax(1)]
         tasks = self._tasks_for(x, lengths, task, groups)
         labels, task_classes = tasks.new_empty(len(tasks)), self.task_classes
         for index, samples, logits in self.experts.routed(x, lengths, tasks):
@@ -149,35 +174,58 @@ class GIM(GrowingModule):
 
     @torch.no_grad()
     def predict_proba(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The chosen expert's probabilities, [B, C], with columns that follow `classes`."""
-        tasks = self.route(x, lengths)
-        classes, task_classes = self.classes, self.task_classes
-        result = self._placement.new_zeros(len(tasks), len(classes))
-        for index, samples, logits in self.experts.routed(x, lengths, tasks):
-            columns = torch.searchsorted(classes, task_classes[index])
-            result[samples[:, None], columns] = logits.softmax(1, dtype=result.dtype)
-        return result
+        """The gate's evidence times each expert's, [B, C], with columns that follow `classes`."""
+        self._check_can_route()
+        parts = zip(
+            self.gate.evidence(x, lengths), self.experts.every_output(x, lengths), strict=True
+        )
+        joint = torch.cat([gate + widened(logits).log_softmax(1) for gate, logits in parts], 1)
+        # One diverged expert or autoencoder must not spoil the others' answers.
+        joint = joint.masked_fill(joint.isnan(), -math.inf).softmax(1)
+        classes, columns = torch.cat(self.task_classes).unique(return_inverse=True)
+        result = joint.new_zeros(len(x), len(classes)).index_add_(1, columns, joint)
+        return narrowed(result, self._placement.dtype)
 
     def relatedness(self, loader: Iterable[Any], task: int) -> Tensor:
-        """How like `task` each task is, [N]: its autoencoder's error over each autoencoder's.
+        """How like `task` each task is, [N]: the gate's error for `task` over that for each.
 
         `loader` yields held-out batches of `task`, as `(x, y)` or `(x, lengths, y)`.
         """
-        self._check_has_tasks()
+        self._check_can_route()
         task = checked_index("task", task, self.task_count)
-        errors = [self.gate.errors(x, lengths) for x, lengths in self._sequences_of(loader)]
+        errors = [self.gate.errors(x, lengths) for x, lengths, _ in self._batches_of(loader)]
         if not sum(map(len, errors)):
             raise ValueError("loader must yield at least one sample, got none")
         means = torch.cat(errors).mean(0)
         return torch.where(means == means[task], 1, means[task] / means)
 
-    def _sequences_of(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _batches_of(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor | None, Any]]:
         for batch in loader:
             if not isinstance(batch, (tuple, list)) or len(batch) not in (2, 3):
                 found = f"{len(batch)} items" if isinstance(batch, (tuple, list)) else type(batch)
                 raise TypeError(f"loader must yield (x, y) or (x, lengths, y), got {found}")
             x = batch[0].to(self._placement.device) if isinstance(batch[0], Tensor) else batch[0]
-            yield x, batch[1] if len(batch) == 3 else None
+            yield x, batch[1] if len(batch) == 3 else None, batch[-1]
+
+    def _positions_of(self, y: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+        """Each label's place among the newest task's classes, and whether it has one."""
+        check_per_sample("y", y, batch)
+        classes = self.task_classes[-1]
+        known, positions = (y.to(classes.device)[:, None] == classes).max(1)
+        if is_eager() and known.is_cpu and not known.all():
+            raise ValueError(
+                f"y must hold the newest task's classes {classes.tolist()}, got {int(y[~known][0])}"
+            )
+        return positions, known
+
+    def _add_task(self, labels: list[int]) -> None:
+        buffer = torch.tensor(labels, device=self._placement.device)
+        if isinstance(self.gate, AutoencoderGate):
+            autoencoder = self._placed(LSTMAutoencoder(self.experts.input_size, self.gate_size))
+            freeze(self.gate)
+            self.gate.append(autoencoder)
+        self.experts.add_task(len(labels))
+        self.register_buffer(f"classes_{self.task_count - 1}", buffer)
 
     def _tasks_for(
         self, x: Tensor, lengths: Tensor | None, task: int | Tensor | None, groups: Tensor | None
@@ -194,9 +242,34 @@ class GIM(GrowingModule):
         if not self.task_count:
             raise RuntimeError("the model has no tasks yet; call add_task first")
 
+    def _check_task_ended(self) -> None:
+        if isinstance(self.gate, AnalyticGate) and len(self.gate.class_counts) < self.task_count:
+            raise RuntimeError(
+                "the analytic gate has not seen the newest task; call end_task(loader) first. "
+                "Until then, only predict(..., task=) can answer"
+            )
+
+    def _check_can_route(self) -> None:
+        self._check_has_tasks()
+        self._check_task_ended()
+
     def _empty_copy(self) -> "GIM":
         return GIM(**self.arguments())
 
     def _grow_to(self, state: Mapping[str, Any]) -> None:
         while (key := f"classes_{self.task_count}") in state:
-            self.add_task(state[key].tolist())
+            self._add_task(checked_labels("classes", state[key].tolist()))
+        if isinstance(self.gate, AnalyticGate) and "gate.class_counts" in state:
+            self.gate._grow_to({"class_counts": state["gate.class_counts"]})
+
+
+class _Relabelled:
+    """A loader's batches, with each label counted from 0 within the newest task."""
+
+    def __init__(self, gim: GIM, loader: Iterable[Any]) -> None:
+        self._gim, self._loader = gim, loader
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor | None, Tensor]]:
+        for x, lengths, y in self._gim._batches_of(self._loader):
+            positions, known = self._gim._positions_of(y, len(x))
+            yield x, lengths, positions.masked_fill(~known, -1)

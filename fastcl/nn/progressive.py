@@ -83,6 +83,16 @@ class ProgressiveRNN(GrowingModule):
             outputs if lengths is None else torch.where(real_steps(lengths, x.shape[1]), outputs, 0)
         )
 
+    def every_output(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
+        """What `forward` gives for each task in turn, from one pass through the stack."""
+        self._check_input(x)
+        lateral: list[Tensor] = []
+        outputs = []
+        for index, head in enumerate(self.heads):
+            lateral, last = self._run_cell(index, x, lateral, lengths)
+            outputs.append(head(last))
+        return outputs
+
     def routed(
         self, x: Tensor, lengths: Tensor | None, tasks: Tensor
     ) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastcl._batches import Batch, Samples, leaves, require_samples, samples_of, storable
-from fastcl.strategies._ranks import Ranks
+from fastcl._ranks import Ranks
 
 Collate = Callable[[list[Any]], Batch]
 _Keyed = list[tuple[Tensor, Samples]]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._model import extra_pass, trainable
+from fastcl._ranks import Ranks
 from fastcl.ops import gem_project
 from fastcl.ops._checks import checked_non_negative
 from fastcl.ops._precision import without_autocast
 from fastcl.strategies._gradients import FlatLayout
-from fastcl.strategies._ranks import Ranks
 
 
 class Projector:

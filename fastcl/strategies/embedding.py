@@ -109,8 +109,11 @@ class EmbeddingRegularization(EpisodicStrategy):
         loss = self._descend(self._batch_loss(batch), optimizer)
         if not self._memories or not self.strength:
             return loss
+        penalty = self.penalty(batch)
+        if self._ranks.size == 1 and penalty.requires_grad:
+            return loss + self._descend(penalty, optimizer)
         # The wrapper has no part in this pass, so it cannot average the gradients.
-        layout, penalty = FlatLayout(trainable(self._module).values()), self.penalty(batch)
+        layout = FlatLayout(trainable(self._module).values())
         grad = layout.empty()
         layout.fill_with_gradient(grad, [penalty / self._ranks.size])
         self._module.zero_grad()

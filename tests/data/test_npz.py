@@ -1,9 +1,11 @@
+import io
 import re
+import zipfile
 
 import numpy as np
 import pytest
 
-from fastcl.data import DataError, read_npz
+from fastcl.data import DataError, read_image_npz, read_npz
 
 FRAMES = np.arange(12).reshape(6, 2)
 RAGGED = {"x": FRAMES, "len": np.array([1, 3, 2]), "y": np.array([10, 2, 10])}
@@ -31,6 +33,9 @@ def with_nan_padding():
         {"len": np.array([[1.0], [3.0], [2.0]])},
         {"y": np.array([[10.0], [2.0], [10.0]])},
         {"y": np.array(["10", "2", "10"])},
+        {"y": np.array([[10, 2, 10]])},
+        {"y": np.array(["10.0", "2", "10"])},
+        {"len": None, "Lengths": RAGGED["len"]},
         {"y": np.array([b"10", b"2", b"10"])},
     ],
 )
@@ -65,15 +70,43 @@ def test_equal_lengths(tmp_path, shape, features):
         ({"x_train": np.zeros((0, 2))}, "x_train is empty"),
         ({"x_train": FRAMES.astype(str)}, "x_train must hold real numbers"),
         ({"x_train": np.array([[1], [1, 2]], dtype=object)}, "x_train holds Python objects"),
-        ({"y_train": np.eye(3)}, "y_train must have one value per sequence"),
+        ({"y_train": np.eye(3)}, "y_train must have one value per sample"),
         ({"y_train": [1, np.nan, 2]}, "y_train has a NaN"),
-        ({"y_test": [2, 2, 7]}, "y_test has the label '7', which y_train lacks"),
+        ({"y_test": [2, 2, 7]}, "the test split has the label '7', which training lacks"),
     ],
 )
 def test_malformed_arrays_are_named(tmp_path, changes, cause):
     path = save(tmp_path, **changes)
     with pytest.raises(DataError, match=f"^{re.escape(str(path))}: .*{cause}"):
         read_npz(path)
+
+
+@pytest.mark.parametrize("suffix", ["", "_train"])
+def test_with_no_test_split_one_is_made_and_noted(tmp_path, suffix):
+    x, y = np.arange(30.0).reshape(15, 2), np.array([3] * 10 + [8] * 5)
+    np.savez(tmp_path / "a.npz", **{f"X{suffix}": x, f"y{suffix}": y, "test_x": x})
+    data = read_npz(tmp_path / "a.npz")
+    assert data.test.labels.tolist() == [0, 0, 1]
+    assert sorted(data.train.frames.tolist() + data.test.frames.tolist()) == x.reshape(-1, 1).tolist()
+    assert "stratified fifth was held out: 3 of 15" in data.notes[0]
+    assert data.notes[1] == "These arrays were not read: test_x."
+
+
+@pytest.mark.parametrize("arrange", [lambda x: x, lambda x: x / 255, lambda x: x.transpose(0, 3, 1, 2)])
+def test_images(tmp_path, arrange):
+    pixels = np.arange(180, dtype=np.uint8).reshape(2, 5, 6, 3)
+    data = read_image_npz(save(tmp_path, {"x": arrange(pixels), "y": [1, 0]}, class_names=["b", "a"]))
+    assert data.test.pixels.permute(0, 2, 3, 1).tolist() == pixels.tolist()
+    assert data.class_names == ["b", "a"]
+
+
+def test_header_that_claims_a_terabyte(tmp_path):
+    header = {"descr": "|u1", "fortran_order": False, "shape": (10**6, 10**6)}
+    np.lib.format.write_array_header_1_0(member := io.BytesIO(), header)
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x_train.npy", member.getvalue())
+    with pytest.raises(DataError, match="x_train is truncated: it claims shape"):
+        read_npz(tmp_path / "a.npz")
 
 
 def test_any_damage_gives_the_right_data_or_one_line(tmp_path):

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from fastcl.data import DataError, SequenceData, Sequences, load_digits, scaled, split_by_class
+from fastcl.data import Scaling, Sequences, load_digits
 
 
 def make_sequences():
@@ -28,21 +28,18 @@ def test_scaling_survives_offsets_constants_and_rare_flags():
         [[0, 0.1, 5], [1, 0.1, 5], [2, 0.1, 5], [3, 0.1, 5], [14, 0.1, 9]]
     ).double()
     frames[:, 0] += 1e9
-    train, test = (Sequences(f, torch.tensor([5]), torch.tensor([0])) for f in (frames, frames + 1))
-    data = scaled(SequenceData(train, test, ["a"]))
-    assert data.train.frames[4].sinh().tolist() == pytest.approx([12 / 3.2, 0, 1])
-    assert data.test.frames[0].sinh().tolist() == pytest.approx([-1 / 3.2, 1, 0.25])
+    scaling = Scaling.fit(frames)
+    assert scaling(frames)[4].sinh().tolist() == pytest.approx([12 / 3.2, 0, 1])
+    assert scaling(frames + 1)[0].sinh().tolist() == pytest.approx([-1 / 3.2, 1, 0.25])
 
 
-def test_split_by_class():
-    data = SequenceData(make_sequences(), make_sequences(), list("abcde"))
-    first, second = split_by_class(data, 2)
-    assert (first.classes, second.classes) == ([0, 1, 2], [3, 4])
-    assert second.train.frames[:, 0].tolist() == [7, 8]
-    with pytest.raises(DataError, match="cannot split 5 classes into 6 tasks"):
-        split_by_class(data, 6)
-    with pytest.raises(DataError, match=r"task 1 \(classes d, e\) has no test samples"):
-        split_by_class(SequenceData(data.train, first.test, data.class_names), 2)
+def test_parts_keep_the_proportions_of_sorted_classes():
+    labels = torch.tensor([0] * 50 + [1] * 10 + [2] * 2 + [4])
+    whole = Sequences(torch.arange(63.0)[:, None], torch.ones_like(labels), labels)
+    rest, held = whole.hold_out()
+    assert held.labels.bincount().tolist() == [10, 2, 1]
+    assert sorted(torch.cat([rest.frames, held.frames]).flatten().tolist()) == list(range(63))
+    assert whole.of_classes([0, 1]).at_most(12).labels.bincount().tolist() == [10, 2]
 
 
 def test_digits_are_rows_with_a_fifth_held_out():

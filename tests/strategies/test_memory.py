@@ -5,8 +5,8 @@ import pytest
 import torch
 from helpers import reloaded
 
+from fastcl._ranks import Ranks
 from fastcl.strategies._memory import TaskMemory
-from fastcl.strategies._ranks import Ranks
 
 Pair = namedtuple("Pair", ["x", "names"])
 

@@ -1,0 +1,206 @@
+"""Picks a task for a sequence with a ridge classifier on random features."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from fastcl._ranks import Ranks
+from fastcl.nn._growing import GrowingModule
+from fastcl.nn._moments import moments
+from fastcl.nn._reservoir import RandomFeatures, random_weights
+from fastcl.nn.gate import Gate
+from fastcl.ops._checks import check_per_sample, check_sequences, checked_count
+from fastcl.ops._lengths import checked_lengths, real_steps
+from fastcl.ops._precision import narrowed, without_autocast
+
+Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
+
+_RIDGE = 0.02  # Features have unit length, so this suits any number of samples.
+_ROUNDING = 1e-5  # More ridge, as a share of the diagonal, to outweigh the sums' rounding.
+_SHARPNESS = 12.0  # From scores, which aim at 0 or 1, to log-odds.
+_ROWS_AT_ONCE = 1024
+
+
+class AnalyticGate(Gate, GrowingModule):
+    """A classifier over the classes of all tasks that needs no gradient and keeps no sample.
+
+    It keeps two sums over the samples' features, and solves for its weights after each task. That
+    gives what training on all tasks at once would. Only the scaling of inputs and features comes
+    from the first task alone.
+
+    Args:
+        units: Of each of its two reservoirs.
+        features: Random features. The state grows with their square.
+    """
+
+    def __init__(self, input_size: int, units: int = 128, features: int = 2000) -> None:
+        super().__init__()
+        self.input_size = checked_count("input_size", input_size)
+        self.units, self.features = (
+            checked_count("units", units),
+            checked_count("features", features),
+        )
+        # Plain CPU tensors, not buffers: DistributedDataParallel would broadcast those at every
+        # step, and `.half()` would ruin the sums.
+        with torch.device("cpu"):
+            self._state = random_weights(self.input_size, self.units, self.features) | {
+                "gram": torch.zeros(self.features * (self.features + 1) // 2),  # lower triangle
+                "class_sums": torch.zeros(self.features, 0),
+                "weight": torch.zeros(self.features, 0),
+                "class_counts": torch.zeros(0, dtype=torch.int64),
+            }
+        self._ready: tuple[RandomFeatures, Tensor] | None = None
+
+    @property
+    def class_counts(self) -> list[int]:
+        """Of each task learned so far."""
+        return self._state["class_counts"].tolist()
+
+    @torch.no_grad()
+    def learn_task(self, batches: Batches, class_count: int, process_group: Any = None) -> None:
+        """Adds a task from its `(x, lengths, y)`, with `y` counted from 0 within the task.
+
+        The first task is read three times. With a `process_group`, each rank passes its own shard.
+        If this fails, nothing has changed.
+        """
+        class_count, ranks = checked_count("class_count", class_count), Ranks(process_group)
+        state = dict(self._state)
+        with torch.random.fork_rng(devices=[]), without_autocast(self._placement.device):
+            if not self.class_counts:
+                batches = list(batches) if isinstance(batches, Iterator) else batches
+                state = self._calibrated(ranks.gather(state)[0], batches, ranks)
+            features = RandomFeatures(state, self._placement.device)
+            gram, sums = ranks.together(lambda: self._sums(features, batches, class_count))
+        gram, sums = (ranks.add_up(value).cpu() for value in (gram, sums))
+        if not gram.trace():
+            raise ValueError("loader yielded no samples; pass the task's data, in a fresh iterator")
+
+        lower = torch.ones_like(gram, dtype=torch.bool).tril()
+        state["gram"] = (state["gram"] + gram[lower]).float()
+        state["class_sums"] = torch.cat([state["class_sums"], sums.float()], 1)
+        state["class_counts"] = pad(state["class_counts"], (0, 1), value=class_count)
+        gram[lower] = state["gram"].double()  # The factorisation reads only this triangle.
+        gram.diagonal().add_(_RIDGE + _ROUNDING * gram.diagonal().mean())
+        weight = torch.cholesky_solve(state["class_sums"].double(), torch.linalg.cholesky(gram))
+        state["weight"] = ranks.gather(weight.float().contiguous())[0]
+        self._state, self._ready = state, None
+
+    @torch.no_grad()
+    def scores(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Near 1 for the right class and 0 for others: [B, C], over each task's classes in turn."""
+        if not self.class_counts:
+            raise RuntimeError("the gate has learned no task yet")
+        device = self._placement.device
+        if self._ready is None or self._ready[0].device != device:
+            self._ready = RandomFeatures(self._state, device), self._state["weight"].to(device)
+        features, weight = self._ready
+        lengths = self._checked(x, lengths)
+        with without_autocast(device):
+            return features.expand(features.pool(x, lengths)) @ weight.float()
+
+    def evidence(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
+        return list((_SHARPNESS * self.scores(x, lengths)).split(self.class_counts, 1))
+
+    def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The squared distance from the scores to the nearest ideal ones of each task, [B, N]."""
+        scores = self.scores(x, lengths)
+        best = torch.stack([part.amax(1) for part in scores.split(self.class_counts, 1)], 1)
+        errors = (scores.square().sum(1, keepdim=True) - 2 * best + 1).clamp(min=0)
+        return narrowed(errors, self._placement.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, units={self.units}, features={self.features}"
+
+    def _checked(self, x: Tensor, lengths: Tensor | None) -> Tensor:
+        check_sequences(x, self.input_size, self._placement)
+        lengths = checked_lengths(lengths, x)
+        return torch.full((len(x),), x.shape[1], device=x.device) if lengths is None else lengths
+
+    def _read(self, batches: Batches) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for x, given, y in batches:
+            lengths = self._checked(x, given)
+            check_per_sample("y", y, len(x))
+            if not (x.isfinite() | ~real_steps(lengths, x.shape[1])).all():
+                raise ValueError("x must be finite, since one NaN would spoil the gate for good")
+            yield x, lengths, y.to(x.device, torch.int64)
+
+    def _calibrated(
+        self, state: dict[str, Tensor], batches: Batches, ranks: Ranks
+    ) -> dict[str, Tensor]:
+        frames = (x[real_steps(n, x.shape[1])[..., 0]] for x, n, _ in self._read(batches))
+        centre, spread = moments(frames, self.input_size, ranks)
+        # A feature that is constant, to within rounding, may come alive in a later task.
+        spread = torch.where(spread > 1e-12 * centre.abs(), spread, 1)
+        state = state | {"input_centre": centre, "input_spread": spread}
+
+        features = RandomFeatures(state, self._placement.device)
+        pooled = (features.pool(x, lengths) for x, lengths, _ in self._read(batches))
+        centre, deviation = moments(pooled, len(state["pooled_centre"]), ranks)
+        # Quiet units are not blown up to the size of the others, nor is a task with no variety.
+        spread = deviation + 0.3 * deviation.mean()
+        spread = spread * (deviation / spread).nan_to_num().square().mean().sqrt()
+        return state | {
+            "pooled_centre": centre.float(),
+            "pooled_spread": spread.clamp(min=0.05).float(),
+        }
+
+    def _sums(
+        self, features: RandomFeatures, batches: Batches, class_count: int
+    ) -> tuple[Tensor, Tensor]:
+        """Of each sample's features times themselves, and times its one-hot class."""
+        gram = torch.zeros(
+            self.features, self.features, dtype=torch.float64, device=features.device
+        )
+        sums = gram.new_zeros(self.features, class_count)
+        pooled = ((features.pool(x, lengths), y) for x, lengths, y in self._read(batches))
+        for rows, y in _regrouped(pooled):
+            if not ((y >= 0) & (y < class_count)).all():
+                raise ValueError(f"y must be in 0..{class_count - 1}, got {y.unique().tolist()}")
+            values = features.expand(rows)
+            gram += values.T @ values
+            sums += values.T @ one_hot(y, class_count).float()
+        return gram, sums
+
+    def _empty_copy(self) -> "AnalyticGate":
+        return AnalyticGate(self.input_size, self.units, self.features)
+
+    def _grow_to(self, state: Mapping[str, Any]) -> None:
+        counts = state.get("class_counts", self._state["class_counts"]).cpu()
+        if len(counts) > len(self.class_counts):
+            grown = torch.zeros(self.features, int(counts.sum()), device="cpu")
+            self._state = self._state | {
+                "class_counts": counts,
+                "class_sums": grown,
+                "weight": grown,
+            }
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: value for name, value in self._state.items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        own = {
+            name: state_dict[prefix + name] for name in self._state if prefix + name in state_dict
+        }
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            self._check_fits(own)
+        self._state = {
+            name: value.detach().to("cpu", self._state[name].dtype, copy=True)
+            for name, value in own.items()
+        }
+        self._ready = None
+
+
+def _regrouped(parts: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Joins small batches, since adding to the Gram matrix costs much the same for any size."""
+    rows, labels, count = [], [], 0
+    for pooled, y in parts:
+        rows.append(pooled)
+        labels.append(y)
+        if (count := count + len(y)) >= _ROWS_AT_ONCE:
+            yield torch.cat(rows), torch.cat(labels)
+            rows, labels, count = [], [], 0
+    if count:
+        yield torch.cat(rows), torch.cat(labels)
