@@ -47,7 +47,9 @@ def thin(ink: Mask) -> Mask:
         ring = np.stack([ink[1 + r : height - 1 + r, 1 + c : width - 1 + c] for r, c in CLOCKWISE])
         north, east, south, west = ring[::2]
         count, crossings = ring.sum(0), (~ring & np.roll(ring, -1, 0)).sum(0)
-        is_inside = north & west & (east | south) if is_second_half else east & south & (north | west)
+        is_inside = (
+            north & west & (east | south) if is_second_half else east & south & (north | west)
+        )
         ink[1:-1, 1:-1] &= ~((count >= 2) & (count <= 6) & (crossings == 1) & ~is_inside)
     labels, _ = ndimage.label(ink, DIAGONALS_TOO)
     kept = ink & (np.bincount(labels.ravel())[labels] > 2)
@@ -67,7 +69,9 @@ def tour(ink: Mask, random: np.random.Generator) -> Integers:
     for step in range(1, len(points)):
         visited[np.arange(TOURS), paths[:, step - 1]] = np.inf
         # Costs are whole numbers, so the noise only breaks ties.
-        paths[:, step] = (costs[paths[:, step - 1]] + visited + random.random(paths.shape)).argmin(1)
+        paths[:, step] = (costs[paths[:, step - 1]] + visited + random.random(paths.shape)).argmin(
+            1
+        )
     return points[paths[costs[paths, np.roll(paths, 1, 1)].sum(1).argmin()]]
 
 

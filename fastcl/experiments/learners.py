@@ -267,10 +267,10 @@ class AnalyticLearner(Learner):
 
     def hits(self, batch: Batch, task: int | None) -> Tensor:
         x, lengths, y = batch
-        evidence = self.model.evidence(x, lengths)
-        tasks = range(len(evidence)) if task is None else [task]
+        scores = self.model.scores(x, lengths).split(self.model.class_counts, 1)
+        tasks = range(len(scores)) if task is None else [task]
         labels = torch.cat([self.setup.classes_of(index) for index in tasks])
-        return labels[torch.cat([evidence[index] for index in tasks], 1).argmax(1)] == y
+        return labels[torch.cat([scores[index] for index in tasks], 1).argmax(1)] == y
 
 
 def _positions(labels: Tensor, classes: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu")
     try:
         gim = GIM(**content["arguments"])
         gim.load_state_dict(content["state"])
+        if max(gim.classes.tolist(), default=0) + 1 != len(content["class_names"]):
+            raise ValueError("its classes and its labels differ in number")
         return SavedModel(
             gim.to(device).eval(), Scaling(**content["scaling"]), content["class_names"]
         )

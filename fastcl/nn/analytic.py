@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot
 
 from fastcl._ranks import Ranks
 from fastcl.nn._growing import GrowingModule
@@ -21,6 +21,7 @@ Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
 _RIDGE = 0.02  # Features have unit length, so this suits any number of samples.
 _ROUNDING = 1e-5  # More ridge, as a share of the diagonal, to outweigh the sums' rounding.
 _SHARPNESS = 12.0  # From scores, which aim at 0 or 1, to log-odds.
+_DOUBT = 0.3  # An expert trained on little data is often sure and wrong; this limits its veto.
 _ROWS_AT_ONCE = 1024
 
 
@@ -46,18 +47,12 @@ class AnalyticGate(Gate, GrowingModule):
         # Plain CPU tensors, not buffers: DistributedDataParallel would broadcast those at every
         # step, and `.half()` would ruin the sums.
         with torch.device("cpu"):
-            self._state = random_weights(self.input_size, self.units, self.features) | {
-                "gram": torch.zeros(self.features * (self.features + 1) // 2),  # lower triangle
-                "class_sums": torch.zeros(self.features, 0),
-                "weight": torch.zeros(self.features, 0),
-                "class_counts": torch.zeros(0, dtype=torch.int64),
-            }
+            self._state = random_weights(self.input_size, self.units, self.features)
+            self._state["gram"] = torch.zeros(
+                self.features * (self.features + 1) // 2
+            )  # a triangle
+        self.class_counts: list[int] = []  # of each task learned so far
         self._ready: tuple[RandomFeatures, Tensor] | None = None
-
-    @property
-    def class_counts(self) -> list[int]:
-        """Of each task learned so far."""
-        return self._state["class_counts"].tolist()
 
     @torch.no_grad()
     def learn_task(self, batches: Batches, class_count: int, process_group: Any = None) -> None:
@@ -80,13 +75,17 @@ class AnalyticGate(Gate, GrowingModule):
 
         lower = torch.ones_like(gram, dtype=torch.bool).tril()
         state["gram"] = (state["gram"] + gram[lower]).float()
-        state["class_sums"] = torch.cat([state["class_sums"], sums.float()], 1)
-        state["class_counts"] = pad(state["class_counts"], (0, 1), value=class_count)
+        state[f"class_sums_{len(self.class_counts)}"] = sums.float()
+        counts = [*self.class_counts, class_count]
         gram[lower] = state["gram"].double()  # The factorisation reads only this triangle.
         gram.diagonal().add_(_RIDGE + _ROUNDING * gram.diagonal().mean())
-        weight = torch.cholesky_solve(state["class_sums"].double(), torch.linalg.cholesky(gram))
-        state["weight"] = ranks.gather(weight.float().contiguous())[0]
-        self._state, self._ready = state, None
+        all_sums = _joined(state, "class_sums", len(counts)).double()
+        weight = ranks.gather(torch.cholesky_solve(all_sums, torch.linalg.cholesky(gram)).float())[
+            0
+        ]
+        for task, part in enumerate(weight.split(counts, 1)):
+            state[f"weight_{task}"] = part.clone(memory_format=torch.contiguous_format)
+        self._state, self.class_counts, self._ready = state, counts, None
 
     @torch.no_grad()
     def scores(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
@@ -95,14 +94,20 @@ class AnalyticGate(Gate, GrowingModule):
             raise RuntimeError("the gate has learned no task yet")
         device = self._placement.device
         if self._ready is None or self._ready[0].device != device:
-            self._ready = RandomFeatures(self._state, device), self._state["weight"].to(device)
+            weight = _joined(self._state, "weight", len(self.class_counts))
+            self._ready = RandomFeatures(self._state, device), weight.to(device, torch.float32)
         features, weight = self._ready
         lengths = self._checked(x, lengths)
         with without_autocast(device):
-            return features.expand(features.pool(x, lengths)) @ weight.float()
+            return features.expand(features.pool(x, lengths)) @ weight
 
-    def evidence(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
-        return list((_SHARPNESS * self.scores(x, lengths)).split(self.class_counts, 1))
+    def weigh(self, x: Tensor, lengths: Tensor | None, experts: list[Tensor]) -> list[Tensor]:
+        """Multiplies the two classifiers' odds, having first made each expert less certain."""
+        pairs = zip(self.scores(x, lengths).split(self.class_counts, 1), experts, strict=True)
+        return [
+            _SHARPNESS * own + ((1 - _DOUBT) * expert.exp() + _DOUBT / expert.shape[1]).log()
+            for own, expert in pairs
+        ]
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The squared distance from the scores to the nearest ideal ones of each task, [B, N]."""
@@ -168,29 +173,28 @@ class AnalyticGate(Gate, GrowingModule):
         return AnalyticGate(self.input_size, self.units, self.features)
 
     def _grow_to(self, state: Mapping[str, Any]) -> None:
-        counts = state.get("class_counts", self._state["class_counts"]).cpu()
-        if len(counts) > len(self.class_counts):
-            grown = torch.zeros(self.features, int(counts.sum()), device="cpu")
-            self._state = self._state | {
-                "class_counts": counts,
-                "class_sums": grown,
-                "weight": grown,
-            }
+        while (key := f"weight_{len(self.class_counts)}") in state:
+            blank = torch.zeros(self.features, state[key].shape[-1], device="cpu")
+            self._state |= {key: blank, key.replace("weight", "class_sums"): blank}
+            self.class_counts.append(blank.shape[1])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: value for name, value in self._state.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        own = {
-            name: state_dict[prefix + name] for name in self._state if prefix + name in state_dict
-        }
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             self._check_fits(own)
+        self._grow_to(own)
         self._state = {
-            name: value.detach().to("cpu", self._state[name].dtype, copy=True)
-            for name, value in own.items()
+            name: own[name].detach().to("cpu", value.dtype, copy=True)
+            for name, value in self._state.items()
         }
         self._ready = None
+
+
+def _joined(state: Mapping[str, Tensor], name: str, task_count: int) -> Tensor:
+    return torch.cat([state[f"{name}_{task}"] for task in range(task_count)], 1)
 
 
 def _regrouped(parts: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:

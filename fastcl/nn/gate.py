@@ -21,8 +21,8 @@ class Gate(nn.Module):
         """How badly each sequence fits each task, [B, N]."""
         raise NotImplementedError
 
-    def evidence(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
-        """For each task, log-odds of its classes [B, C], or one value for them all [B, 1]."""
+    def weigh(self, x: Tensor, lengths: Tensor | None, experts: list[Tensor]) -> list[Tensor]:
+        """Joins its evidence to each task's expert's log-probabilities, as log-odds [B, C]."""
         raise NotImplementedError
 
     def route(
@@ -75,12 +75,15 @@ class AutoencoderGate(Gate):
             raise RuntimeError("the gate has no autoencoders yet")
         return score(x, weights, lengths)
 
-    def evidence(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
-        """Ratios of errors count, not differences, so the inputs' scale does not matter."""
+    def weigh(self, x: Tensor, lengths: Tensor | None, experts: list[Tensor]) -> list[Tensor]:
+        """Ratios of errors count, not differences, so the inputs' scale does not matter.
+
+        Each expert's favourite gets its task's odds, so the likeliest class is the routed expert's.
+        """
         errors = widened(self.errors(x, lengths))
-        return list(
-            (-_SHARPNESS * errors.clamp(min=torch.finfo(errors.dtype).tiny).log()).split(1, 1)
-        )
+        odds = -_SHARPNESS * errors.clamp(min=torch.finfo(errors.dtype).tiny).log()
+        pairs = zip(odds.split(1, 1), experts, strict=True)
+        return [task + expert - expert.amax(1, keepdim=True) for task, expert in pairs]
 
 
 def _group_totals(errors: Tensor, groups: Tensor) -> Tensor:

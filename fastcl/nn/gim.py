@@ -164,7 +164,8 @@ class GIM(GrowingModule):
         By default, the likeliest of `predict_proba`. One expert answers alone if `task` names it,
         as one index or one per sample, or if the gate picks it for each of `groups`.
         """
-        if task is None and groups is None:
+        # With autoencoders the routed expert's favourite is the likeliest, so later ones can rest.
+        if task is None and groups is None and isinstance(self.gate, AnalyticGate):
             return self.classes[self.predict_proba(x, lengths).argmax(1)]
         tasks = self._tasks_for(x, lengths, task, groups)
         labels, task_classes = tasks.new_empty(len(tasks)), self.task_classes
@@ -176,10 +177,8 @@ class GIM(GrowingModule):
     def predict_proba(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The gate's evidence times each expert's, [B, C], with columns that follow `classes`."""
         self._check_can_route()
-        parts = zip(
-            self.gate.evidence(x, lengths), self.experts.every_output(x, lengths), strict=True
-        )
-        joint = torch.cat([gate + widened(logits).log_softmax(1) for gate, logits in parts], 1)
+        experts = [widened(out).log_softmax(1) for out in self.experts.every_output(x, lengths)]
+        joint = torch.cat(self.gate.weigh(x, lengths, experts), 1)
         # One diverged expert or autoencoder must not spoil the others' answers.
         joint = joint.masked_fill(joint.isnan(), -math.inf).softmax(1)
         classes, columns = torch.cat(self.task_classes).unique(return_inverse=True)
@@ -259,8 +258,8 @@ class GIM(GrowingModule):
     def _grow_to(self, state: Mapping[str, Any]) -> None:
         while (key := f"classes_{self.task_count}") in state:
             self._add_task(checked_labels("classes", state[key].tolist()))
-        if isinstance(self.gate, AnalyticGate) and "gate.class_counts" in state:
-            self.gate._grow_to({"class_counts": state["gate.class_counts"]})
+        if isinstance(self.gate, AnalyticGate):
+            self.gate._grow_to({key.removeprefix("gate."): value for key, value in state.items()})
 
 
 class _Relabelled:

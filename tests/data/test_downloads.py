@@ -32,7 +32,9 @@ def test_downloads_once_into_the_cache(served, tmp_path):
     assert locate("toy", ["toy.bin"], None).read_bytes() == b"content"
 
 
-@pytest.mark.parametrize(("content", "cause"), [(None, "HTTPError"), (b"other", "checksum is wrong")])
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "HTTPError"), (b"other", "checksum is wrong")]
+)
 def test_failure_names_the_file_and_its_place(served, tmp_path, content, cause):
     served.write_bytes(content) if content else served.unlink()
     with pytest.raises(DataError, match=f"{cause}.*; put toy.bin in {tmp_path / 'cache'}"):

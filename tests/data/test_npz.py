@@ -87,15 +87,21 @@ def test_with_no_test_split_one_is_made_and_noted(tmp_path, suffix):
     np.savez(tmp_path / "a.npz", **{f"X{suffix}": x, f"y{suffix}": y, "test_x": x})
     data = read_npz(tmp_path / "a.npz")
     assert data.test.labels.tolist() == [0, 0, 1]
-    assert sorted(data.train.frames.tolist() + data.test.frames.tolist()) == x.reshape(-1, 1).tolist()
+    assert (
+        sorted(data.train.frames.tolist() + data.test.frames.tolist()) == x.reshape(-1, 1).tolist()
+    )
     assert "stratified fifth was held out: 3 of 15" in data.notes[0]
     assert data.notes[1] == "These arrays were not read: test_x."
 
 
-@pytest.mark.parametrize("arrange", [lambda x: x, lambda x: x / 255, lambda x: x.transpose(0, 3, 1, 2)])
+@pytest.mark.parametrize(
+    "arrange", [lambda x: x, lambda x: x / 255, lambda x: x.transpose(0, 3, 1, 2)]
+)
 def test_images(tmp_path, arrange):
     pixels = np.arange(180, dtype=np.uint8).reshape(2, 5, 6, 3)
-    data = read_image_npz(save(tmp_path, {"x": arrange(pixels), "y": [1, 0]}, class_names=["b", "a"]))
+    data = read_image_npz(
+        save(tmp_path, {"x": arrange(pixels), "y": [1, 0]}, class_names=["b", "a"])
+    )
     assert data.test.pixels.permute(0, 2, 3, 1).tolist() == pixels.tolist()
     assert data.class_names == ["b", "a"]
 

@@ -27,7 +27,9 @@ def refusal(read, path, *arguments):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize(("code", "kind"), [(8, "u1"), (9, "i1"), (11, "i2"), (12, "i4"), (14, "f8")])
+@pytest.mark.parametrize(
+    ("code", "kind"), [(8, "u1"), (9, "i1"), (11, "i2"), (12, "i4"), (14, "f8")]
+)
 def test_idx(tmp_path, pack, code, kind):
     array = np.arange(24).reshape(2, 3, 4).astype(kind)
     (tmp_path / "any name").write_bytes(pack(files.idx_bytes(array, code)))
@@ -74,9 +76,16 @@ def test_mnist_under_either_spelling(tmp_path):
 @pytest.mark.parametrize("classes", [10, 100])
 @pytest.mark.parametrize("version", ["binary", None, 2, 4, 5])
 def test_cifar_versions_agree(tmp_path, classes, version):
-    members = files.binary_cifar(classes) if version == "binary" else files.pickled_cifar(classes, version)
+    members = (
+        files.binary_cifar(classes)
+        if version == "binary"
+        else files.pickled_cifar(classes, version)
+    )
     *train, (test_pixels, _) = files.cifar_batches(classes).values()
-    for path in (files.write_tar(tmp_path / "a.tar", members, "w"), unpack(tmp_path / "b", members)):
+    for path in (
+        files.write_tar(tmp_path / "a.tar", members, "w"),
+        unpack(tmp_path / "b", members),
+    ):
         data = read_cifar(path)
         assert data.train.labels.tolist() == np.concatenate([y for _, y in train]).tolist()
         # Red, green and blue planes, each row by row.
@@ -93,7 +102,9 @@ def test_python2_sample_is_a_true_pickle():
 
 def test_cifar_class_names(tmp_path):
     names = [f"name{number}" for number in range(10)]
-    binary = files.binary_cifar(10) | {"cifar/batches.meta.txt": "\n".join(names).encode() + b"\n\n"}
+    binary = files.binary_cifar(10) | {
+        "cifar/batches.meta.txt": "\n".join(names).encode() + b"\n\n"
+    }
     meta = pickle.dumps({b"label_names": [name.encode() for name in names]})
     for members in (binary, files.pickled_cifar(10) | {"cifar/batches.meta": meta}):
         assert read_cifar(files.write_tar(tmp_path / "a", members)).class_names == names
@@ -123,7 +134,10 @@ def test_pickled_code_is_never_run(tmp_path):
                 (files.pickled_cifar(10)["cifar/test_batch"][:-40], "truncated or damaged pickle"),
                 (pickle.dumps([1]), "must hold a dict"),
                 (pickle.dumps({"data": np.array([None])}), "not of integers"),
-                (pickle.dumps({"data": np.zeros((2, 3072), "u1"), "labels": [1]}), "one integer for"),
+                (
+                    pickle.dumps({"data": np.zeros((2, 3072), "u1"), "labels": [1]}),
+                    "one integer for",
+                ),
                 (b"\x80\4\x8e" + struct.pack("<Q", 2**40), "truncated or damaged pickle"),
                 (b"\x80\2Nr\xff\xff\xff\x7f.", "damaged pickle"),
             ]
@@ -145,13 +159,20 @@ def test_member_that_claims_a_terabyte(tmp_path):
 
 def test_strokes_in_mnist_order(tmp_path):
     members = dict(reversed(files.stroke_files().items()))
-    windows = {name: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") for name, text in members.items()}
+    windows = {
+        name: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n") for name, text in members.items()
+    }
     windows["sequences/._trainimg-0-inputdata.txt"] = b"\0\5"
     for path in (files.write_tar(tmp_path / "a", members), unpack(tmp_path / "b", windows)):
         data = read_strokes(path)
         assert data.notes == ()
         assert data.test.labels.tolist() == 3 * [0, 7, 4, 1, 8, 5, 2, 9, 6, 3]
-        assert data.train[10][0].tolist() == [[1, 5, 0, 0], [1, 0, 0, 0], [1, 0, 0, 0], [0, 0, 1, 1]]
+        assert data.train[10][0].tolist() == [
+            [1, 5, 0, 0],
+            [1, 0, 0, 0],
+            [1, 0, 0, 0],
+            [0, 0, 1, 1],
+        ]
 
 
 def test_stroke_label_lists_outrank_target_files(tmp_path):

@@ -65,14 +65,19 @@ def test_either_file_finds_the_other_in_any_case(tmp_path):
 
 
 def test_float_labels_are_the_whole_numbers(tmp_path):
-    train, test = (CLEAN.replace("cat", a).replace("Dog", b) for a, b in (("10", "2"), ("10.0", "2.000e+00")))
+    train, test = (
+        CLEAN.replace("cat", a).replace("Dog", b) for a, b in (("10", "2"), ("10.0", "2.000e+00"))
+    )
     assert_is_clean(read_ts(write_pair(tmp_path, train, test)), ["2", "10"])
 
 
 def test_a_lone_file_gets_a_stratified_split(tmp_path):
     (tmp_path / "pets.ts").write_text(CLEAN + 9 * "1:2:cat\n" + 4 * "1:2:Dog\n")
     data = read_ts(tmp_path / "pets.ts")
-    assert (data.train.labels.bincount().tolist(), data.test.labels.bincount().tolist()) == ([4, 8], [1, 2])
+    assert (data.train.labels.bincount().tolist(), data.test.labels.bincount().tolist()) == (
+        [4, 8],
+        [1, 2],
+    )
     assert "stratified" in data.notes[0]
 
 

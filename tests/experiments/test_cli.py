@@ -1,4 +1,3 @@
-import dataclasses
 import importlib.util
 import json
 
@@ -7,31 +6,11 @@ import pytest
 from helpers import run_python
 
 import fastcl
-from fastcl.experiments import compare
 from fastcl.experiments.cli import main
-from fastcl.experiments.recipe import recipe_for
+from fastcl.experiments.methods import METHODS
+from fastcl.experiments.scenarios import SCENARIOS
 
-
-@pytest.fixture(autouse=True)
-def _short_training_in_a_scratch_folder(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        compare, "recipe_for", lambda t: dataclasses.replace(recipe_for(t), steps=100)
-    )
-
-
-@pytest.fixture
-def own_file(tmp_path):
-    """Four classes of short ragged sequences, far from unit scale."""
-    random, arrays = np.random.default_rng(0), {}
-    for split, count in (("train", 80), ("test", 40)):
-        y, lengths = np.arange(count) % 4, random.integers(2, 6, count)
-        x = np.array([[0, 0], [0, 9], [2, 0], [2, 9]])[y.repeat(lengths)]
-        x = x + 0.1 * random.normal(size=x.shape)
-        labels = np.array(["ant", "bee", "cat", "dog"])[y]
-        arrays |= {f"x_{split}": 1e4 * x + 1e6, f"y_{split}": labels, f"len_{split}": lengths}
-    np.savez(tmp_path / "own.npz", **arrays)
-    return "own.npz"
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def results_in(folder):
@@ -42,7 +21,7 @@ def results_in(folder):
 def test_gim_and_gem_on_the_users_file(own_file, tmp_path, capsys):
     methods = ["naive", "gim-lstm", "gem", "gim-lmn"]
     with fastcl.backend("native"):
-        assert main(["run", own_file, "--method", ",".join(methods)]) == 0
+        assert main(["run", own_file, "--quick", "--method", ",".join(methods)]) == 0
     results, table = results_in(tmp_path), capsys.readouterr().out
     assert results["format"] == 1
     assert results["settings"]["tasks"] == [["ant", "bee"], ["cat", "dog"]]
@@ -62,7 +41,7 @@ def test_gim_and_gem_on_the_users_file(own_file, tmp_path, capsys):
 
 def test_regularisers_run_and_joint_is_the_upper_bound(own_file, tmp_path):
     methods = "agem,ewc,online-ewc,si,lwf,embedding,replay,naive,joint"
-    assert main(["run", own_file, "--method", methods]) == 0
+    assert main(["run", own_file, "--quick", "--method", methods]) == 0
     runs = {run["method"]: run for run in results_in(tmp_path)["runs"]}
     assert list(runs) == methods.split(",")
     assert runs["joint"]["final_accuracy"] == runs["replay"]["final_accuracy"] == 1
@@ -71,7 +50,7 @@ def test_regularisers_run_and_joint_is_the_upper_bound(own_file, tmp_path):
 
 def test_digits_with_seeds_repeats_exactly(tmp_path):
     for out in ("a", "b"):
-        assert main(["run", "digits", "--method", "naive", "--seeds", "3,1", "--out", out]) == 0
+        assert main(f"run digits --steps 20 --method naive --seeds 3,1 --out {out}".split()) == 0
     first, again = (results_in(tmp_path / out)["runs"] for out in "ab")
     assert [run["seed"] for run in first] == [3, 1]
     assert np.shape(first[0]["accuracy_matrix"]) == (5, 5)
@@ -87,6 +66,20 @@ def test_digits_with_seeds_repeats_exactly(tmp_path):
         (["."], "is a directory"),
         (["own.npz", "--tasks", "9"], "own.npz: cannot split 4 classes into 9 tasks"),
         (["own.npz", "--out", "earlier"], "holds earlier results"),
+        (["own.npz", "--out", "earlier", "--resume"], "is not a results file"),
+        (["own.npz", "--resume"], "no folder under runs/ has these settings"),
+        (["own.npz", "--device", "cuda:99"], "the device 'cuda:99' cannot be used"),
+        (["own.npz", "--preset", "paper"], "preset must be one of default, quick"),
+        (["own.npz", "--batch-size", "0"], "batch_size must be a whole number above 0"),
+        (["own.npz", "--learning-rate", "nan"], "learning_rate must be a number above 0"),
+        (["own.npz", "--activation", "kaf"], "activation does not apply"),
+        (["own.npz", "--suffix", "3"], "suffix applies to stroke-sequences alone"),
+        (["own.npz", "--steps", "3", "--epochs", "1"], "steps or epochs, not both"),
+        (["own.npz", "--steps", "3", "--sweep", "steps=1,2"], "both set and swept"),
+        (["own.npz", "--sweep", "sampling=best"], "sampling must be one of"),
+        (["copy", "--method", "gem"], "takes the methods a-lmn, a-lstm, lmn, lstm"),
+        (["split-cifar10"], "put cifar-10-binary.tar.gz in"),
+        (["permuted-mnist", "--data", "earlier"], "t10k-labels-idx1-ubyte.gz in earlier"),
         (["own.npz", "--out", "text.npz"], "--out must be a folder"),
     ],
 )
@@ -100,7 +93,10 @@ def test_bad_input_gets_one_line(own_file, tmp_path, capsys, arguments, cause):
     assert results_in(tmp_path) == [1]
 
 
-@pytest.mark.parametrize("flag", ["--method=gem,magic", "--seeds=1,x", "--tasks=two"])
+@pytest.mark.parametrize(
+    "flag",
+    ["--method=gem,magic", "--seeds=1,x", "--tasks=two", "--sweep=size=1", "--sweep=tasks=x"],
+)
 def test_bad_flag_gets_one_line(capsys, flag):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "digits", flag])
@@ -114,8 +110,15 @@ def test_run_without_the_extra_says_how_to_get_it(monkeypatch, capsys):
     assert "pip install '.[experiments]'" in capsys.readouterr().err
 
 
+def test_list_names_every_scenario_and_method(capsys):
+    assert main(["list"]) == 0
+    first_words = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line}
+    assert first_words > {*SCENARIOS, *METHODS}
+
+
 INFO = (
-    "import sys; sys.modules.update(rich=None, sklearn=None);"
+    "import sys; extra = 'rich sklearn matplotlib pooch google google_crc32c'.split();"
+    "sys.modules.update(dict.fromkeys(extra));"
     "from fastcl.experiments.cli import main; sys.exit(main(['info']))"
 )
 

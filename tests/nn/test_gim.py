@@ -99,6 +99,21 @@ def test_probabilities_follow_the_sorted_shared_classes():
     assert_near(gim.predict_proba(x[:3]), torch.tensor(expected))
 
 
+def test_probabilities_weigh_the_ratio_of_errors():
+    gim, _ = rigged()
+    x = torch.full((1, 3, 2), 0.48)
+    odds = (0.52**2 / 0.48**2) ** -10  # of task 1 against task 0, whose experts are equally sure
+    probabilities = gim.predict_proba(x)[0]
+    assert probabilities[-1] / probabilities[1] == pytest.approx(odds, rel=1e-3)
+    assert gim.novelty(x).item() == pytest.approx(0.48**2)
+
+
+def test_likeliest_class_is_the_routed_experts():
+    gim, x = grown(tasks=[[0], [1, 2], [3, 4, 5, 6]]), torch.randn(200, 2, 2)
+    assert len(gim.route(x).unique()) > 1
+    assert torch.equal(gim.predict_proba(x).argmax(1), gim.predict(x, task=gim.route(x)))
+
+
 def test_relatedness_is_a_ratio_of_mean_errors():
     gim, _ = rigged()
     loader = [

@@ -77,6 +77,19 @@ def gim_training(rank, cell):
     return gim.state_dict()
 
 
+def analytic_gate(rank, shard):
+    torch.manual_seed(rank or 0)  # Each rank draws its own weights, and the first rank's count.
+    gim = GIM(2, 4, gate="analytic", gate_size=8, gate_features=30)
+    torch.manual_seed(5)
+    for classes in ([0, 1], [2, 3]):
+        gim.add_task(classes)
+        x, lengths, y = *ragged(torch.randn(40, 3, 2)), torch.tensor(classes).repeat(20)
+        wrapped(gim, rank)(x, y, lengths).backward()
+        rows = slice(None) if rank is None else SHARDS[shard](rank)
+        gim.end_task([(x[rows], lengths[rows], y[rows])])
+    return gim.gate.state_dict()
+
+
 def average_then_project(rank):
     model = nn.Linear(2, 1, bias=False)
     gem = GEM(wrapped(model, rank), forward=lambda m, x: m(x), loss=lambda out, _: out.mean())
@@ -108,9 +121,13 @@ def misuse(rank):
 
     replay, ewc = (method(wrapped(make_model(), rank)) for method in (Replay, EWC))
     loader, other_rank = [None] if rank else make_task(0), {"rank": [1 - rank, 2]}
+    gim = GIM(1, 1, gate="analytic", gate_size=2, gate_features=2)
+    gim.add_task([0])
+    sequences = [None] if rank else [(torch.ones(1, 1, 1), torch.tensor([0]))]
     return {
+        "gate fails": error_of(lambda: gim.end_task(sequences)),
         "one fails": [error_of(lambda s=s: s.end_task(loader)) for s in (replay, ewc)],
-        "all empty": [error_of(lambda s=s: s.end_task([])) for s in (replay, ewc)],
+        "all empty": [error_of(lambda s=s: s.end_task([])) for s in (replay, ewc, gim)],
         "tasks done": [replay.tasks_done, ewc.tasks_done],
         "other rank": error_of(lambda: replay.load_state_dict(replay.state_dict() | other_rank)),
         "part": error_of(lambda: GEM(nn.Sequential(replay.model))),
@@ -124,6 +141,7 @@ JOBS = [
     *((idle_heads, name) for name in ("gem", "replay", "ewc exact", "si", "embedding distance")),
     (gim_training, "lmn"),
     (gim_training, "lstm"),
+    *((analytic_gate, shard) for shard in SHARDS),
     (average_then_project,),
     (opposite_labels,),
     (misuse,),
@@ -188,6 +206,11 @@ def test_gim_equals_one_process(results, cell):
     assert_equal_one_process(*results(gim_training, cell), gim_training(None, cell))
 
 
+@pytest.mark.parametrize("shard", SHARDS)
+def test_analytic_gate_equals_one_process(results, shard):
+    assert_equal_one_process(*results(analytic_gate, shard), analytic_gate(None, shard))
+
+
 @pytest.mark.parametrize("job", [average_then_project, opposite_labels])
 def test_gradients_cancel_on_both_ranks(results, job):
     for grad in results(job):
@@ -198,6 +221,7 @@ def test_misuse_is_named_on_every_rank(results):
     healthy, failed = results(misuse)
     assert all("rank 1 failed: TypeError" in message for message in healthy["one fails"])
     assert all(message.startswith("a batch must be") for message in failed["one fails"])
+    assert "rank 1 failed: TypeError" in healthy["gate fails"]
     for errors in (healthy, failed):
         assert all("loader yielded no samples" in message for message in errors["all empty"])
         assert errors["tasks done"] == [0, 0]
