@@ -2,11 +2,10 @@
 
     python bench/published.py DIR [NAME ...] [--seed S] [--strength X] [--validate] [--raw] ...
 
-DIR holds MNIST's four gzipped IDX files.
+DIR holds MNIST's four IDX files.
 """
 
 import argparse
-import gzip
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +17,8 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam
 
+from fastcl.data import read_idx
+from fastcl.data.idx import find_idx
 from fastcl.metrics import evaluate
 from fastcl.nn import MultiHeadClassifier
 from fastcl.strategies import AGEM, EWC, GEM, SI, LwF, Naive
@@ -78,14 +79,13 @@ class Mlp(nn.Module):
 
 
 def read_split(folder, name, standardise):
-    def read(kind, header_bytes):
-        content = gzip.decompress((folder / f"{name}-{kind}-ubyte.gz").read_bytes())
-        return torch.from_numpy(np.frombuffer(content, np.uint8, offset=header_bytes).copy())
+    def read(kind):
+        return torch.from_numpy(read_idx(find_idx(folder, f"{name}-{kind}-ubyte")))
 
-    pixels = read("images-idx3", 16).view(-1, 784) / 255
+    pixels = read("images-idx3").view(-1, 784) / 255
     if standardise:
         pixels = (pixels - 0.1307) / 0.3081
-    return pixels, read("labels-idx1", 8).long()
+    return pixels, read("labels-idx1").long()
 
 
 def task_data(setup, split, index, seed):

@@ -1,14 +1,16 @@
 import torch
+from peers import on_compile
 from torch import nn
 
 from fastcl.nn import AutoencoderGate, LSTMAutoencoder
 
-LOOP = "nn.LSTM loop"
+LOOP, JAX, COMPILE = "nn.LSTM loop", "JAX", "torch.compile"
+OTHERS = {COMPILE: None, "twin": None}
 CASES = {
     "cpu": [
-        ({"N": 5, "T": 40, "B": 1, "D": 4, "H": 40}, {LOOP: 15, "twin": None}),
-        ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 2.5, "twin": None}),
-        ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: None, "twin": None}),
+        ({"N": 5, "T": 40, "B": 1, "D": 4, "H": 40}, {LOOP: 30, JAX: 3, **OTHERS}),
+        ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 4, JAX: None, **OTHERS}),
+        ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: 1.3, JAX: None, **OTHERS}),
     ],
     "cuda": [
         ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 3, "twin": None}),
@@ -27,7 +29,7 @@ def lstm_loop(modules, x):
 
 
 @torch.no_grad()
-def test_errors(race, device, shape, contender):
+def test_errors(race, device, shape, targets):
     N, T, B, D, H = shape.values()
     modules = [
         nn.ModuleList(
@@ -38,6 +40,19 @@ def test_errors(race, device, shape, contender):
     gate = AutoencoderGate(LSTMAutoencoder.from_torch(*parts) for parts in modules)
     x = torch.randn(B, T, D, device=device)
 
-    torch.testing.assert_close(gate.errors(x), lstm_loop(modules, x), rtol=2e-3, atol=0)  # TF32
-    call = (lambda: lstm_loop(modules, x)) if contender == LOOP else (lambda: gate.errors(x))
-    race("Scoring", call)
+    stacked = [
+        torch.stack(own) for own in zip(*(a.weights() for a in gate.autoencoders), strict=True)
+    ]
+
+    baselines, results = {LOOP: lambda: lstm_loop(modules, x)}, [gate.errors(x)]
+    if JAX in targets:
+        from peers import on_jax
+
+        baselines[JAX] = on_jax.scoring(stacked, x)
+        results.append(on_jax.as_tensor(baselines[JAX]()))
+    if COMPILE in targets:
+        baselines[COMPILE] = on_compile.scoring(stacked, x)
+        results.append(baselines[COMPILE]())
+    for errors in results:
+        torch.testing.assert_close(errors, lstm_loop(modules, x), rtol=2e-3, atol=0)  # TF32
+    race("Scoring", lambda: gate.errors(x), baselines)

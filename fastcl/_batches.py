@@ -21,6 +21,8 @@ Forward = Callable[[nn.Module, Batch], Any]
 
 def map_leaves(function: Callable[..., Any], batch: Batch, *others: Batch) -> Batch:
     """Applies `function` to the matching leaves of batches with one structure."""
+    if isinstance(batch, Tensor):
+        return function(batch, *others)
     if isinstance(batch, Mapping):
         return {key: map_leaves(function, batch[key], *(o[key] for o in others)) for key in batch}
     if isinstance(batch, (tuple, list)) and not _is_strings(batch):
@@ -94,7 +96,11 @@ class Samples:
         def pick(leaf: Any, per_sample: bool) -> Any:
             if not per_sample:
                 return leaf
-            return leaf[indices] if isinstance(leaf, Tensor) else [leaf[row] for row in rows]
+            if not isinstance(leaf, Tensor):
+                return [leaf[row] for row in rows]
+            if isinstance(indices, slice):
+                return leaf[indices]
+            return leaf.index_select(0, indices.to(leaf.device))
 
         return Samples(map_leaves(pick, self.batch, self.per_sample), self.per_sample, len(rows))
 

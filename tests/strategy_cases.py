@@ -28,6 +28,7 @@ PENALTIES = {
 METHODS = {
     "gem": partial(GEM, memory_size=32, margin=0.5),
     "gem sampled": partial(GEM, memory_size=32, margin=0.5, sample_size=16),
+    "gem staggered": partial(GEM, memory_size=32, margin=0.5, sample_size=16, refresh_every=2),
     "agem": partial(AGEM, memory_size=32, sample_size=24),
     "replay": partial(Replay, memory_size=32),
     **PENALTIES,

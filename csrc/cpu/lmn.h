@@ -24,6 +24,8 @@ void lmn_forward(const LmnForward<T>& p, int threads) {
   const RowBuffer<T> b_h(1, H), b_m(1, M);
   if (p.b_h) copy(b_h[0], p.b_h, H);
   if (p.b_m) copy(b_m[0], p.b_m, M);
+  prepare_result(p, p.hidden, H);
+  prepare_result(p, p.memory, M);
 
   for_each_group(p, lmn_step_work(p) + 1.0 * D * H, threads, [&](const RowGroup& group) {
     const Sequences<const T> x{p.inputs.data, group, p.steps, D};
@@ -74,6 +76,8 @@ void lmn_backward(const LmnBackward<T>& p, int threads) {
   to_memory.fill_rows(0, M, M, p.w_mm);
   to_memory.fill_rows(M, H, M, p.w_mh);
   const RowBuffer<T> zero(1, H > M ? H : M);
+  prepare_result(p, p.delta_hidden, H);
+  prepare_result(p, p.delta_memory, M);
 
   for_each_group(p, lmn_step_work(p), threads, [&](const RowGroup& group) {
     const Sequences<const T> hidden{p.hidden, group, p.steps, H};

@@ -10,6 +10,9 @@ template <class T>
 void lstm_forward(const LstmForward<T>& p, int threads) {
   const Index D = p.inputs.size, H = p.hidden_size, padded = padded_width<T>(H);
   const Affine<T> weight(p.weight, D + H, 4, H);
+  prepare_result(p, p.outputs, H);
+  prepare_result(p, p.gates, 4 * H);
+  prepare_result(p, p.cells, H);
 
   for_each_group(p, 4.0 * H * (D + H), threads, [&](const RowGroup& group) {
     const Sequences<const T> x{p.inputs.data, group, p.steps, D};
@@ -48,6 +51,7 @@ void lstm_backward(const LstmBackward<T>& p, int threads) {
   Packed<T> recurrent(4 * H, H);
   recurrent.fill_transposed(0, 4 * H, H, p.recurrent);
   const RowBuffer<T> zero(1, H);
+  prepare_result(p, p.delta, 4 * H);
 
   for_each_group(p, 4.0 * H * H, threads, [&](const RowGroup& group) {
     const Sequences<const T> gates{p.gates, group, p.steps, 4 * H};

@@ -9,13 +9,8 @@ namespace {
 // A register tile is kTileRows x kPanel vectors of sums. With its operands it fills the 32
 // registers of AVX-512 and NEON, or the 16 of AVX2; SSE also needs room for its products.
 constexpr int kPanel = 4;
-#if FASTCL_VECTOR_BYTES == 64 || defined(__aarch64__)
-constexpr int kTileRows = 6;
-#elif FASTCL_VECTOR_BYTES == 32
-constexpr int kTileRows = 3;
-#else
-constexpr int kTileRows = 2;
-#endif
+constexpr int kTileRows = kRegisters == 32 ? 6 : kVectorBytes == 32 ? 3 : 2;
+constexpr Index kBlockDepth = 128;
 
 // A [depth, width] matrix, copied into panels of kPanel vectors that are each read front to back.
 template <class T>
@@ -65,21 +60,33 @@ struct Product {
   const Packed<T>& weights;
 };
 
+// The part of a product that one register tile covers.
+template <class T>
+struct Tile {
+  Index row, vector, first_k, end_k;
+  const T* ahead;  // It fetches one cache line from here for each k, to serve a later tile.
+};
+
 // Every sum runs over k in order, so a row's bits do not depend on the tile that it falls in.
+// Inlined into a larger function, its sums would spill from the registers.
 template <class T, bool kTransposed, int R, int V>
-void multiply_tile(const Product<T>& p, Index row, Index vector) {
-  const Index depth = p.weights.depth, column = vector * kLanes<T>;
-  const Vec<T>* weights = p.weights.column(vector);
+__attribute__((noinline)) void multiply_tile(const Product<T>& p, const Tile<T>& tile) {
+  const Index depth = p.weights.depth, row = tile.row, column = tile.vector * kLanes<T>;
+  const Vec<T>* weights = p.weights.column(tile.vector);
   const Rows<T> in{kTransposed ? p.in.data + row : p.in[row], p.in.stride};
   const Rows<T> out{p.out[row] + column, p.out.stride};
+  const Rows<T> start = tile.first_k ? out : Rows<T>{p.start[row] + column, p.start.stride};
+  const T* ahead = tile.ahead;
 
   Vec<T> sums[R][V];
   FASTCL_UNROLL
   for (int r = 0; r < R; ++r) {
+    if (kTransposed) prefetch(start[R + r], V * kLanes<T>);
     FASTCL_UNROLL
-    for (int v = 0; v < V; ++v) sums[r][v] = load(p.start[row + r] + column + v * kLanes<T>);
+    for (int v = 0; v < V; ++v) sums[r][v] = load(start[r] + v * kLanes<T>);
   }
-  for (Index k = 0; k < depth; ++k) {
+  for (Index k = tile.first_k, end = tile.end_k; k < end; ++k, ahead += 64 / sizeof(T)) {
+    if (R == kTileRows) __builtin_prefetch(ahead, 0, 2);
     FASTCL_UNROLL
     for (int v = 0; v < V; ++v) {
       const Vec<T> weight = weights[(v / kPanel * depth + k) * kPanel + v % kPanel];
@@ -96,35 +103,47 @@ void multiply_tile(const Product<T>& p, Index row, Index vector) {
 
 // Runs the tile of `rows` <= R by `vectors` <= V.
 template <class T, bool kTransposed, int R, int V>
-FASTCL_INLINE void multiply_edge(const Product<T>& p, Index row, Index rows, Index vector,
+FASTCL_INLINE void multiply_edge(const Product<T>& p, const Tile<T>& tile, Index rows,
                                  Index vectors) {
   if constexpr (R > 1) {
-    if (rows < R) return multiply_edge<T, kTransposed, R - 1, V>(p, row, rows, vector, vectors);
+    if (rows < R) return multiply_edge<T, kTransposed, R - 1, V>(p, tile, rows, vectors);
   }
   if constexpr (V > 1) {
-    if (vectors < V) return multiply_edge<T, kTransposed, R, V - 1>(p, row, rows, vector, vectors);
+    if (vectors < V) return multiply_edge<T, kTransposed, R, V - 1>(p, tile, rows, vectors);
   }
-  multiply_tile<T, kTransposed, R, V>(p, row, vector);
+  multiply_tile<T, kTransposed, R, V>(p, tile);
 }
 
 // With kTransposed, `in` is [depth, rows].
 template <class T, bool kTransposed = false>
 void multiply(const Product<T>& p, Index rows) {
-  const Index vectors = p.weights.vectors;
+  const Index vectors = p.weights.vectors, depth = p.weights.depth;
   if (!kTransposed && rows == 1) {
     // One panel of one row has too few independent sums to hide the latency of a multiply-add.
     constexpr int kWide = 3 * kPanel;
-    for (Index v = 0; v < vectors; v += kWide)
-      multiply_edge<T, false, 1, kWide>(p, 0, 1, v, vectors - v);
+    for (Index v = 0; v < vectors; v += kWide) {
+      multiply_edge<T, false, 1, kWide>(p, {0, v, 0, depth, p.in.data}, 1, vectors - v);
+    }
     return;
   }
+  // All rows use one block of a panel while it is in the L1 cache, and fetch the next meanwhile.
+  const Index block = rows <= kTileRows || depth < 2 * kBlockDepth
+                          ? depth
+                          : ceil_div(depth, ceil_div(depth, kBlockDepth));
   for (Index v = 0; v < vectors; v += kPanel) {
-    for (Index r = 0; r < rows;) {
-      // For the same reason, the last tile is never left with a single row.
-      const Index left = rows - r;
-      const Index height = left == kTileRows + 1 ? ceil_div(left, 2) : smaller(left, kTileRows);
-      multiply_edge<T, kTransposed, kTileRows, kPanel>(p, r, height, v, vectors - v);
-      r += height;
+    for (Index k = 0; k < depth; k += block) {
+      const Index end = smaller(k + block, depth);
+      const T* next = reinterpret_cast<const T*>(p.weights.column(v) + end * kPanel);
+      for (Index r = 0, fetched = 0; r < rows;) {
+        // For the same reason, the last tile is never left with a single row.
+        const Index left = rows - r;
+        const Index height = left == kTileRows + 1 ? ceil_div(left, 2) : smaller(left, kTileRows);
+        const Tile<T> tile{r, v, k, end, next + fetched};
+        multiply_edge<T, kTransposed, kTileRows, kPanel>(p, tile, height, vectors - v);
+        r += height;
+        fetched += block * 64 / sizeof(T);
+        if (fetched >= block * kPanel * kLanes<T>) fetched = 0;
+      }
     }
   }
 }

@@ -12,8 +12,9 @@ namespace {
 using qp::ExactSum;
 using Doubles = Vec<double>;
 constexpr Index kDoubleLanes = kLanes<double>;
-constexpr Index kChunk = 256;  // columns; a dozen widened rows stay in the L1 cache
-constexpr int kGramTile = 3;   // 3 x 3 sums and their operands fit 16 registers
+constexpr Index kChunk = 128;          // columns; two dozen widened rows stay in the L1 cache
+constexpr Index kChunksPerFlush = 16;  // Plain sums stay this short, to keep their digits.
+constexpr int kGramTile = kRegisters == 32 ? 4 : 3;  // Its sums and operands fit the registers.
 
 struct OneThread {
   static constexpr int rank = 0, size = 1;
@@ -35,10 +36,10 @@ struct Row {
   FASTCL_INLINE void read_chunk(Index first, const Use& use) const {
     if (stride == 1 && first + kChunk <= size) {
       const T* source = data + first;
-      for (Index line = 0; line < kChunk; line += kLine) {
-        __builtin_prefetch(source + line + kChunk);
-        FASTCL_UNROLL
-        for (Index i = 0; i < kLine; i += kDoubleLanes) use(line + i, widen(source + line + i));
+      FASTCL_UNROLL
+      for (Index i = 0; i < kChunk; i += kDoubleLanes) {
+        if (i % kLine == 0) __builtin_prefetch(source + i + 2 * kChunk, 0, 2);
+        use(i, widen(source + i));
       }
       return;
     }
@@ -52,6 +53,9 @@ struct Row {
   }
 
   static FASTCL_INLINE Doubles widen(const T* source) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(source));
+#endif
     Doubles values;
     FASTCL_UNROLL
     for (Index lane = 0; lane < kDoubleLanes; ++lane) values[lane] = source[lane];
@@ -62,31 +66,39 @@ struct Row {
   Index stride, size;
 };
 
-// Adds the products of R rows at `i` with kGramTile rows at `j` to a matrix of `stride` columns.
-template <int R>
-void add_gram_tile(Rows<double> chunk, Index i, Index j, ExactSum* gram, Index stride) {
-  // A low tile keeps several sets of sums, to hide the latency of a multiply-add.
-  constexpr int kSets = R == 1 ? 4 : R == 2 ? 2 : 1;
-  Doubles sums[kSets][R][kGramTile] = {};
-  for (Index first = 0; first < kChunk; first += kSets * kDoubleLanes) {
+// Adds the products of kGramTile rows with as many others, lane by lane, to `lanes`. A tile on the
+// diagonal skips its upper half.
+template <bool kIsDiagonal>
+void add_gram_tile(Rows<double> left, Rows<double> right, double* lanes) {
+  Doubles sums[kGramTile][kGramTile] = {};
+  for (Index c = 0; c < kChunk; c += kDoubleLanes) {
     FASTCL_UNROLL
-    for (int set = 0; set < kSets; ++set) {
-      const Index c = first + set * kDoubleLanes;
+    for (int a = 0; a < kGramTile; ++a) {
       FASTCL_UNROLL
-      for (int a = 0; a < R; ++a) {
-        const Doubles left = load(chunk[i + a] + c);
-        FASTCL_UNROLL
-        for (int b = 0; b < kGramTile; ++b) sums[set][a][b] += left * load(chunk[j + b] + c);
+      for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
+        sums[a][b] += load(left[a] + c) * load((kIsDiagonal ? left : right)[b] + c);
       }
     }
   }
   FASTCL_UNROLL
-  for (int a = 0; a < R; ++a) {
+  for (int a = 0; a < kGramTile; ++a) {
     FASTCL_UNROLL
-    for (int b = 0; b < kGramTile; ++b) {
-      FASTCL_UNROLL
-      for (int set = 1; set < kSets; ++set) sums[0][a][b] += sums[set][a][b];
-      if (j + b <= i + a) gram[(i + a) * stride + j + b].add(sum_lanes<double>(sums[0][a][b]));
+    for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
+      double* own = lanes + (a * kGramTile + b) * kDoubleLanes;
+      store(own, load(own) + sums[a][b]);
+    }
+  }
+}
+
+// Moves the tiles' sums into the lower triangle of an [n, n] matrix.
+void flush_tiles(Rows<double> lanes, Index n, ExactSum* gram) {
+  for (Index i = 0; i < n; ++i) {
+    const Index first_tile = i / kGramTile * (i / kGramTile + 1) / 2;
+    for (Index j = 0; j <= i; ++j) {
+      const Index entry = i % kGramTile * kGramTile + j % kGramTile;
+      double* own = lanes[first_tile + j / kGramTile] + entry * kDoubleLanes;
+      gram[i * n + j].add(sum_lanes<double>(load(own)));
+      store(own, Doubles{});
     }
   }
 }
@@ -94,31 +106,32 @@ void add_gram_tile(Rows<double> chunk, Index i, Index j, ExactSum* gram, Index s
 // Adds the columns in [first, end) to the lower triangle of a [K + 1, K + 1] matrix.
 template <class T>
 void add_gram(const Projection<T>& p, Index first, Index end, ExactSum* gram) {
-  const Index n = p.tasks + 1;
+  const Index n = p.tasks + 1, bands = ceil_div(n, kGramTile), tiles = bands * (bands + 1) / 2;
   // The extra cache line keeps the rows of a tile from sharing one cache set.
-  const RowBuffer<double> chunk(n + kGramTile - 1, kChunk + 8);
-  for (; first < end; first += kChunk) {
+  const RowBuffer<double> chunk(bands * kGramTile, kChunk + 8);
+  const RowBuffer<double> lanes(tiles, kGramTile * kGramTile * kDoubleLanes);
+
+  for (Index done = 1; first < end; first += kChunk, ++done) {
+    Index tile = 0;
     for (Index i = 0; i < n; i += kGramTile) {
-      const Index height = smaller(kGramTile, n - i);
-      for (Index k = i; k < i + height; ++k) {
-        const Row<T> row(p, k);
+      for (Index k = i; k < smaller(i + kGramTile, n); ++k) {
         double* target = chunk[k];
-        row.read_chunk(first, [&](Index c, Doubles values) { store(target + c, values); });
+        Row<T>(p, k).read_chunk(first, [&](Index c, Doubles values) { store(target + c, values); });
       }
-      static_assert(kGramTile == 3);
-      const auto add_tile = height == 3   ? add_gram_tile<3>
-                            : height == 2 ? add_gram_tile<2>
-                                          : add_gram_tile<1>;
-      for (Index j = 0; j <= i; j += kGramTile) add_tile(chunk, i, j, gram, n);
+      for (Index j = 0; j <= i; j += kGramTile, ++tile) {
+        const auto add_tile = i == j ? add_gram_tile<true> : add_gram_tile<false>;
+        add_tile(chunk.from_row(i), chunk.from_row(j), lanes[tile]);
+      }
     }
+    if (done % kChunksPerFlush == 0 || first + kChunk >= end) flush_tiles(lanes, n, gram);
   }
 }
 
 // Writes grad + weights * rows for the columns in [first, end). Inactive rows are not read.
 template <class T>
 void combine(const Projection<T>& p, const double* weights, Index first, Index end) {
-  alignas(64) double sums[kChunk];
   for (; first < end; first += kChunk) {
+    alignas(64) double sums[kChunk];
     Row<T>(p, p.tasks).read_chunk(first, [&](Index c, Doubles grad) { store(sums + c, grad); });
     for (Index k = 0; k < p.tasks; ++k) {
       const double weight = weights[k];
@@ -152,6 +165,7 @@ void project(const Projection<T>& p, int threads) {
   qp::Solver<OneThread>(OneThread{}, p.tasks, workspace.data)
       .solve<T>(gram[0], p.margin, p.ridge, weights[0]);
 
+  prefer_huge_pages(p.result, p.parameters * sizeof(T));
   parallel_for(parts, parts,
                [&](Index part) { combine(p, weights[0], part * part_size, part_end(part)); });
 }

@@ -47,6 +47,12 @@ void scatter(T* target, Rows<T> source, const RowGroup& group, Index width) {
   for (Index r = 0; r < group.size; ++r) copy(target + group.row[r] * width, source[r], width);
 }
 
+// For a result of [B, T, width].
+template <class Problem, class T>
+void prepare_result(const Problem& p, T* data, Index width) {
+  prefer_huge_pages(data, p.batch * p.steps * width * sizeof(T));
+}
+
 // `step_work` is the multiply-adds of one step of one row.
 template <class Problem, class Job>
 void for_each_group(const Problem& p, double step_work, int threads, const Job& job) {

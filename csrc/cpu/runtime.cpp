@@ -6,6 +6,9 @@
 #include <new>
 #include <numeric>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -83,6 +86,18 @@ void run_jobs(Index jobs, int threads, void (*run)(const void*, Index), const vo
     drain(&queue);
   }
   if (queue.error) std::rethrow_exception(queue.error);
+}
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  if (!data || bytes < 2 * kHugePage) return;
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  // It is only advice, so a refusal does not matter.
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
 }
 
 Scratch::Scratch(std::size_t bytes) : data(::operator new(bytes, kCacheLine)) {}

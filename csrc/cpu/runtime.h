@@ -39,6 +39,10 @@ class Scratch {
   void* const data;
 };
 
+// Asks for huge pages under a large array that is about to be written for the first time. Faults
+// on small pages can cost as much as the kernel that causes them. NumPy asks in the same way.
+void prefer_huge_pages(void* data, std::size_t bytes);
+
 // Treats denormals as zero on this thread until the scope ends. Vanishing gradients are full of
 // them, and some processors take a hundred cycles for each.
 class FlushDenormals {
@@ -55,7 +59,7 @@ class FlushDenormals {
 // The batch rows that one job takes through time, longest first, so that the rows still running
 // at any step are a prefix.
 struct RowGroup {
-  static constexpr Index kCapacity = 48;  // Keeps a group's states in cache; 2, 3 and 6 divide it.
+  static constexpr Index kCapacity = 66;  // Keeps a group's states in cache; 2, 3 and 6 divide it.
 
   Index running_at(Index step) const;
 

@@ -3,6 +3,10 @@
 
 #include <cstring>
 
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#endif
+
 #include "arguments.h"
 #include "cpu/runtime.h"
 
@@ -12,6 +16,11 @@ namespace fastcl::cpu {
 namespace {
 
 constexpr int kVectorBytes = FASTCL_VECTOR_BYTES;
+#if FASTCL_VECTOR_BYTES == 64 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 
 template <class T, int Bytes>
 struct VectorOf {
@@ -54,26 +63,45 @@ FASTCL_INLINE void store(T* target, Vec<T> value) {
   std::memcpy(target, &value, sizeof value);
 }
 
-// The vector at `first` of an array of `count`, with zeros past the array's end.
+// The first `count` lanes, with zeros in the others. With stride 1 they are fewer than all.
 template <class T>
-FASTCL_INLINE Vec<T> load_part(const T* array, Index first, Index count, Index stride = 1) {
-  if (stride == 1 && first + kLanes<T> <= count) return load(array + first);
-  if (stride == 0 && first + kLanes<T> <= count) return splat(*array);
+FASTCL_INLINE Vec<T> load_lanes(const T* source, Index count, Index stride) {
+#if defined(__AVX512F__)
+  constexpr int kWords = sizeof(T) / 4;
+  if (stride == 1) return (Vec<T>)_mm512_maskz_loadu_ps((1u << count * kWords) - 1, source);
+#endif
   Vec<T> value{};
   FASTCL_UNROLL
   for (Index lane = 0; lane < kLanes<T>; ++lane) {
-    if (first + lane < count) value[lane] = array[(first + lane) * stride];
+    if (lane < count) value[lane] = source[lane * stride];
   }
   return value;
 }
 
 template <class T>
+FASTCL_INLINE void store_lanes(T* target, Index count, Vec<T> value) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(target, (1u << count * (sizeof(T) / 4)) - 1, (__m512)value);
+#else
+  FASTCL_UNROLL
+  for (Index lane = 0; lane < kLanes<T> - 1; ++lane) {
+    if (lane < count) target[lane] = value[lane];
+  }
+#endif
+}
+
+// The vector at `first` of an array of `count`, with zeros past the array's end.
+template <class T>
+FASTCL_INLINE Vec<T> load_part(const T* array, Index first, Index count, Index stride = 1) {
+  if (stride == 1 && first + kLanes<T> <= count) return load(array + first);
+  if (stride == 0 && first + kLanes<T> <= count) return splat(*array);
+  return load_lanes(array + first * stride, count - first, stride);
+}
+
+template <class T>
 FASTCL_INLINE void store_part(T* array, Index first, Index count, Vec<T> value) {
   if (first + kLanes<T> <= count) return store(array + first, value);
-  FASTCL_UNROLL
-  for (Index lane = 0; lane < kLanes<T>; ++lane) {
-    if (first + lane < count) array[first + lane] = value[lane];
-  }
+  store_lanes(array + first, count - first, value);
 }
 
 // For rows too short to be worth a call of memcpy.
@@ -81,10 +109,14 @@ template <class T>
 FASTCL_INLINE void copy(T* target, const T* source, Index count) {
   Index i = 0;
   for (; i + kLanes<T> <= count; i += kLanes<T>) store(target + i, load(source + i));
+#if defined(__AVX512F__)
+  if (i < count) store_lanes(target + i, count - i, load_lanes(source + i, count - i, 1));
+#else
   FASTCL_UNROLL
   for (Index lane = 0; lane < kLanes<T> - 1; ++lane) {
     if (i + lane < count) target[i + lane] = source[i + lane];
   }
+#endif
 }
 
 template <class T>
@@ -109,6 +141,7 @@ FASTCL_INLINE void prefetch(const T* first, Index count) {
 template <class T>
 struct Rows {
   T* operator[](Index row) const { return data + row * stride; }
+  Rows from_row(Index row) const { return {data + row * stride, stride}; }
   Rows from_column(Index column) const { return {data + column, stride}; }
   Rows repeated() const { return {data, 0}; }
 

@@ -7,7 +7,9 @@
 namespace fastcl::cpu {
 namespace {
 
-constexpr Index kBlockSteps = 128;  // A panel of this many deltas stays in the L1 cache.
+// A panel of deltas and a strip of factors, over this many steps, share the L1 cache.
+constexpr Index kBlockSteps = 96;
+constexpr Index kStrip = 48;  // inputs; whole vectors, and whole tiles
 
 // Walks over the real steps of a batch, sequence after sequence.
 template <class T>
@@ -31,33 +33,40 @@ void add_outer_products(StepCursor<T> at, Index count, Rows<T> sums, Index input
   const WeightGradients<T>& p = at.p;
   const Index depth = ceil_div(count, ceil_div(count, kBlockSteps));
   Packed<T> deltas(depth, p.width);
-  // An odd number of cache lines per row spreads a column over all cache sets.
-  constexpr Index kLine = 64 / sizeof(T);
-  const RowBuffer<T> factors(depth, (ceil_div(inputs, kLine) | 1) * kLine), zero(1, p.width);
+  const Index strips = ceil_div(inputs, kStrip);
+  const RowBuffer<T> factors(strips * depth, kStrip), zero(1, inputs > p.width ? inputs : p.width);
+  const T one = 1;
+  const auto put = [&](Index k, Index first, const T* source, Index size) {
+    for (Index done = 0; done < size;) {
+      const Index column = (first + done) % kStrip, run = smaller(kStrip - column, size - done);
+      copy(factors[(first + done) / kStrip * depth + k] + column, source + done, run);
+      done += run;
+    }
+  };
 
   for (; count > 0; count -= depth) {
     for (Index k = 0; k < depth; ++k, at.skip(1)) {
       if (k >= count) {
-        std::memset(factors[k], 0, inputs * sizeof(T));
+        put(k, 0, zero[0], inputs);
         deltas.fill_rows(k, 1, p.width, zero[0]);
         continue;
       }
       const Index position = at.row * p.steps + at.step;
       deltas.fill_rows(k, 1, p.width, p.delta + position * p.width);
-      T* target = factors[k];
+      Index first = 0;
       for (const Factor<T>& f : p.factors) {
-        if (!f.is_previous || at.step > 0) {
-          copy(target, f.data + (position - f.is_previous) * f.size, f.size);
-        } else if (f.start) {
-          copy(target, f.start + at.row * f.size, f.size);
-        } else {
-          std::memset(target, 0, f.size * sizeof(T));
-        }
-        target += f.size;
+        const T* source = f.start ? f.start + at.row * f.size : zero[0];
+        if (!f.is_previous || at.step > 0) source = f.data + (position - f.is_previous) * f.size;
+        put(k, first, source, f.size);
+        first += f.size;
       }
-      *target = 1;
+      put(k, first, &one, 1);
     }
-    multiply<T, true>({sums, sums, factors, deltas}, inputs);
+    for (Index strip = 0; strip < strips; ++strip) {
+      const Rows<T> own = sums.from_row(strip * kStrip);
+      const Index height = smaller(kStrip, inputs - strip * kStrip);
+      multiply<T, true>({own, own, factors.from_row(strip * depth), deltas}, height);
+    }
   }
 }
 
@@ -75,7 +84,7 @@ void weight_gradients(const WeightGradients<T>& p, int threads) {
     const Index first = steps * part / parts, end = steps * (part + 1) / parts;
     StepCursor<T> at{p};
     at.skip(first);
-    add_outer_products(at, end - first, Rows<T>{sums[part * inputs], sums.stride}, inputs);
+    add_outer_products(at, end - first, sums.from_row(part * inputs), inputs);
   });
   for (Index part = 1; part < parts; ++part) {
     T *total = sums[0], *own = sums[part * inputs];

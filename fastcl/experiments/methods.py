@@ -30,7 +30,9 @@ class Method:
 
 
 def _options(learner: NetworkLearner) -> dict[str, Any]:
-    return {"model": learner.model, "forward": learner.forward, "loss": learner.loss}
+    # Images take the default loss, for which GEM and EWC have faster paths.
+    loss = None if learner.setup.stream.kind == IMAGES else learner.loss
+    return {"model": learner.model, "forward": learner.forward, "loss": loss}
 
 
 def _with_memory(learner: NetworkLearner) -> dict[str, Any]:
@@ -45,7 +47,9 @@ def _with_memory(learner: NetworkLearner) -> dict[str, Any]:
 def _gem(learner: NetworkLearner) -> GEM:
     recipe = learner.recipe
     options: dict[str, Any] = _with_memory(learner) | {"sample_size": recipe.sample_size or None}
-    return GEM(margin=recipe.margin, ridge=recipe.ridge, **options)
+    return GEM(
+        margin=recipe.margin, ridge=recipe.ridge, refresh_every=recipe.refresh_every, **options
+    )
 
 
 def _ewc(learner: NetworkLearner, is_online: bool = False) -> EWC:

@@ -26,7 +26,12 @@ _COPY_RECIPE = _GIM_PAPER.changed(
     tasks=6, steps=50_000, batch_size=3, weight_decay=0.0, hidden_size=128, orthogonality=0.1
 ).recipe
 _COPY_TUNED = Preset(_COPY_RECIPE).changed(
-    steps=3000, batch_size=8, optimizer="adam", learning_rate=2e-3, schedule="cosine", clip_norm=1.0
+    steps=3000,
+    batch_size=16,
+    optimizer="adam",
+    learning_rate=2e-3,
+    schedule="cosine",
+    clip_norm=1.0,
 )
 COPY = {
     "paper": Preset(_COPY_RECIPE, {"lstm": {"hidden_size": 256}, "a-lstm": {"hidden_size": 256}}),
@@ -40,7 +45,7 @@ STROKE_DIGITS = {
     "quick": OWN_DATA.changed(steps=150, test_samples=500),
 }
 
-_STROKE_SEQUENCES_TUNED = OWN_DATA.changed(tasks=3, steps=2000, batch_size=16)
+_STROKE_SEQUENCES_TUNED = OWN_DATA.changed(tasks=3, steps=4000, batch_size=16, learning_rate=6e-4)
 STROKE_SEQUENCES = {
     "paper": _GIM_PAPER.changed(tasks=3, steps=50_000, gate_size=200),
     "tuned": _STROKE_SEQUENCES_TUNED,
@@ -79,7 +84,7 @@ _EMBEDDING_PAPER = Preset(
 )
 _SHORT = {"train_samples": 2000, "test_samples": 500}
 
-# The paper names no initialisation. From torch's, SGD at this rate idles for half of the first task.
+# The paper names no initialisation. From torch's, SGD at this rate idles for half a task.
 _PERMUTED = _EMBEDDING_PAPER.changed(
     tasks=4, epochs=20.0, optimizer="sgd", hidden_size=400, init="glorot", si_strength=1.0
 )

@@ -81,6 +81,7 @@ class Recipe:
     sample_size: int = _setting(32, "samples drawn from a memory per step; 0 for all", _LABELLED)
     margin: float = _setting(0.5, "GEM's margin", _LABELLED)
     ridge: float = _setting(0.0, "GEM's ridge", _LABELLED)
+    refresh_every: int = _setting(1, "steps that GEM keeps a gradient", _LABELLED, positive=True)
     fisher_samples: int = _setting(256, "samples in EWC's Fisher", _LABELLED, positive=True)
     ewc_strength: float = _setting(1e4, "of both EWC methods", _LABELLED)
     ewc_decay: float = _setting(0.9, "of online EWC", _LABELLED, most=1)

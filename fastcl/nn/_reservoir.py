@@ -17,7 +17,7 @@ from fastcl.ops._lengths import real_steps
 Weights = Mapping[str, Tensor]
 
 _SLOWEST_LEAK = 0.03  # Leaks run from this to 1, so units remember from 1 to some 30 steps.
-_RECURRENT_GAIN = 1.0
+_RECURRENT_GAIN = 1.2
 _SEGMENTS = 3
 _FREQUENCY = 0.55
 _SUMMARIES = 2 * (2 + _SEGMENTS)

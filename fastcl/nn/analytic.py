@@ -18,7 +18,7 @@ from fastcl.ops._precision import narrowed, without_autocast
 
 Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
 
-_RIDGE = 0.02  # Features have unit length, so this suits any number of samples.
+_RIDGE = 0.005  # Features have unit length, so this suits any number of samples.
 _ROUNDING = 1e-5  # More ridge, as a share of the diagonal, to outweigh the sums' rounding.
 _SHARPNESS = 12.0  # From scores, which aim at 0 or 1, to log-odds.
 _DOUBT = 0.3  # An expert trained on little data is often sure and wrong; this limits its veto.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastcl.nn.lstm import initialise_lstm
 from fastcl.ops._checks import check_sequences, checked_count
-from fastcl.ops._lengths import checked_lengths
+from fastcl.ops._lengths import checked_lengths, real_steps
 from fastcl.ops._precision import narrowed, widened
 from fastcl.ops._scoring import mean_squared_error, reconstruct
 
@@ -56,15 +56,22 @@ class LSTMAutoencoder(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The reconstruction [B, T, D], zero past each sequence's end."""
-        check_sequences(x, self.input_size, self.encoder)
-        encoder, decoder, readout = (widened(weight) for weight in self.weights())
-        output = reconstruct(widened(x), encoder, decoder, readout, checked_lengths(lengths, x))
+        output, lengths = self._reconstruct(x, lengths)
+        if lengths is not None:
+            output = torch.where(real_steps(lengths, x.shape[1]), output, 0)
         return narrowed(output, self.encoder.dtype)
 
     def loss(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The batch mean of each sample's mean squared error, for training."""
-        output = widened(self(x, lengths))
-        return mean_squared_error(output, widened(x), checked_lengths(lengths, x)).mean()
+        output, lengths = self._reconstruct(x, lengths)
+        return mean_squared_error(output, widened(x), lengths).mean()
+
+    def _reconstruct(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        encoder, decoder, readout = self.weights()
+        check_sequences(x, self.input_size, encoder)
+        lengths = checked_lengths(lengths, x)
+        weights = widened(encoder), widened(decoder), widened(readout)
+        return reconstruct(widened(x), *weights, lengths), lengths
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"

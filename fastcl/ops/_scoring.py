@@ -17,7 +17,7 @@ from fastcl.ops._choice import current_backend
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, real_steps
-from fastcl.ops._library import define
+from fastcl.ops._library import are_plain, define, is_eager
 from fastcl.ops._lstm import lstm
 from fastcl.ops._lstm_twin import lstm_twin
 from fastcl.ops._precision import HALVES, narrowed, widened, without_autocast
@@ -30,14 +30,15 @@ def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Te
     """
     first = weights[2]
     check_sequences(x, first.shape[1], first)
-    widest = _check_weights(x, weights)
+    sizes, is_mixed = _check_weights(x, weights)
     lengths = checked_lengths(lengths, x)
-    dtype = first.dtype
+    if is_mixed or x.dtype in HALVES:
+        x, weights = widened(x), [widened(weight) for weight in weights]
+    native = use_kernel("score", x.device, x.dtype, x.shape[2], max(sizes))
+    if native and is_eager() and are_plain((x, lengths, *weights)):
+        return narrowed(_by_kernel(x, weights, lengths, sizes), first.dtype)
     with torch.no_grad():
-        if x.dtype in HALVES or any(weight.dtype in HALVES for weight in weights):
-            x, weights = widened(x), [widened(weight) for weight in weights]
-        native = use_kernel("score", x.device, x.dtype, x.shape[2], widest)
-        return narrowed(_score(x, weights, lengths, native), dtype)
+        return narrowed(_score(x, weights, lengths, native), first.dtype)
 
 
 def score_twin(x: Tensor, weights: list[Tensor], lengths: Tensor | None) -> Tensor:
@@ -61,14 +62,13 @@ def reconstruct(
     lengths: Tensor | None,
     run: Callable[..., Any] = lstm,
 ) -> Tensor:
-    """One autoencoder's version of `x`, zero past each end. Differentiable."""
+    """One autoencoder's version of `x`, of no meaning past each end. Differentiable."""
     with without_autocast(x.device):
         _, state = run(x, encoder, lengths)
         # The kernel saves time by stopping at each end; the twin would only lose some.
         ends = None if run is lstm_twin or current_backend() == "torch" else lengths
         decoded, _ = run(x.new_empty(*x.shape[:2], 0), decoder, ends, state)
-        output = linear(decoded, readout[:-1].T, readout[-1])
-    return output if lengths is None else torch.where(real_steps(lengths, x.shape[1]), output, 0)
+        return linear(decoded, readout[:-1].T, readout[-1])
 
 
 def mean_squared_error(output: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -79,22 +79,24 @@ def mean_squared_error(output: Tensor, x: Tensor, lengths: Tensor | None) -> Ten
     return difference.square().sum((1, 2)) / (lengths * x.shape[2])
 
 
-def _check_weights(x: Tensor, weights: list[Tensor]) -> int:
-    """Returns the largest hidden size."""
-    D, dtype, device, widest = x.shape[2], x.dtype, x.device, 0
-    for i in range(0, len(weights), 3):
-        shapes = [weights[i].shape, weights[i + 1].shape, weights[i + 2].shape]
-        H = shapes[1][0] - 1
-        widest = max(widest, H)
-        if H < 1 or shapes != [(D + H + 1, 4 * H), (H + 1, 4 * H), (H + 1, D)]:
+def _check_weights(x: Tensor, weights: list[Tensor]) -> tuple[list[int], bool]:
+    """Returns the hidden sizes, and whether autocast has let in another dtype than that of `x`."""
+    D, dtype, device = x.shape[2], x.dtype, x.device
+    shapes = [weight.shape for weight in weights]
+    sizes = [shape[0] - 1 for shape in shapes[1::3]]
+    for i, H in enumerate(sizes):
+        own = shapes[3 * i : 3 * i + 3]
+        if H < 1 or own != [(D + H + 1, 4 * H), (H + 1, 4 * H), (H + 1, D)]:
             raise ValueError(
-                f"autoencoder {i // 3} must have weights [D + H + 1, 4H], [H + 1, 4H] and "
-                f"[H + 1, D] with D = {D} as in x, got {[list(shape) for shape in shapes]}"
+                f"autoencoder {i} must have weights [D + H + 1, 4H], [H + 1, 4H] and "
+                f"[H + 1, D] with D = {D} as in x, got {[list(shape) for shape in own]}"
             )
+    is_mixed = False
     for i, weight in enumerate(weights):
         if weight.dtype != dtype or weight.device != device:
             check_same_kind(f"autoencoder {i // 3}", weight, "x", x)
-    return widest
+            is_mixed = True
+    return sizes, is_mixed
 
 
 @trial_of("score")
@@ -106,10 +108,14 @@ def _trial(make: MakeInput) -> list[Tensor]:
 def _score_body(x: Tensor, weights: list[Tensor], lengths: Tensor | None, native: bool) -> Tensor:
     if not native:
         return score_twin(x, weights, lengths)
-    errors = _score_result(x, weights)
-    hidden_sizes = [decoder.shape[0] - 1 for decoder in weights[1::3]]
+    return _by_kernel(x, weights, lengths, [decoder.shape[0] - 1 for decoder in weights[1::3]])
+
+
+def _by_kernel(
+    x: Tensor, weights: list[Tensor], lengths: Tensor | None, hidden_sizes: list[int]
+) -> Tensor:
+    errors, sizes = _score_result(x, weights), (*x.shape, len(hidden_sizes))
     matrices, inputs = contiguous(*weights), contiguous(lengths, x)
-    sizes = (*x.shape, len(hidden_sizes))
     launch("score", x, sizes, addresses(*matrices), hidden_sizes, *addresses(*inputs, errors))
     return errors
 

@@ -85,7 +85,8 @@ class EpisodicStrategy(Strategy):
         """Terms that add up, over all ranks, to the mean loss on `total` samples."""
         for chunk in chunks:
             batch = self._placed(chunk).batch
-            yield self._loss_of(self._forward(self._module, batch), batch) * (chunk.size / total)
+            loss = self._loss_of(self._forward(self._module, batch), batch)
+            yield loss if chunk.size == total else loss * (chunk.size / total)
 
     def _as_penalty(self, share: Tensor) -> Tensor:
         """This rank's share of a sum, in the form whose gradients the wrapper will average."""

@@ -31,7 +31,7 @@ class FlatLayout:
     def current(self) -> Tensor:
         """A copy of every `.grad`, with zeros for those that are None."""
         vector = self.empty()
-        self.fill(vector, [parameter.grad for parameter in self.parameters])
+        self._fill(vector, [parameter.grad for parameter in self.parameters])
         return vector
 
     def fill_with_gradient(self, vector: Tensor, losses: Iterable[Tensor]) -> None:
@@ -40,18 +40,18 @@ class FlatLayout:
         for loss in losses:
             if loss.requires_grad:  # Otherwise all that this loss used is frozen.
                 grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
-                self.fill(vector, grads, add=not is_first)
+                self._fill(vector, grads, add=not is_first)
                 is_first = False
         if is_first:
             vector.zero_()
 
     @torch.no_grad()
-    def fill(self, vector: Tensor, grads: Sequence[Tensor | None], add: bool = False) -> None:
+    def _fill(self, vector: Tensor, grads: Sequence[Tensor | None], add: bool = False) -> None:
         for target, grad in zip(self._views(vector), grads, strict=True):
             if grad is not None and add:
                 target += grad.to_dense().to(self.device)
             elif grad is not None:
-                target.copy_(grad.to_dense())
+                target.copy_(grad.to_dense() if grad.is_sparse else grad)
             elif not add:
                 target.zero_()
 
@@ -72,5 +72,5 @@ class FlatLayout:
                 parameter.grad.copy_(values)
 
     def _views(self, vector: Tensor) -> list[Tensor]:
-        pieces = zip(vector.split(self.sizes), self.parameters, strict=True)
-        return [piece.view(parameter.shape) for piece, parameter in pieces]
+        pieces = zip(vector.split_with_sizes(self.sizes), self.parameters, strict=True)
+        return [piece.view_as(parameter) for piece, parameter in pieces]

@@ -53,11 +53,15 @@ class TaskMemory:
 
     def locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Which entries of `positions` this rank holds, and their ascending indices here."""
-        indices, which = self.slots[positions].sort()
+        indices, which = self.slots.index_select(0, positions).sort()
+        if sum(group.size for group in self.groups) == self.size:
+            return which, indices
         return which[indices >= 0], indices[indices >= 0]
 
     def take(self, indices: Tensor) -> list[Samples]:
         """This rank's samples at ascending `indices`."""
+        if len(self.groups) == 1 and len(indices):
+            return [self.groups[0].take(indices)]
         parts, start = [], 0
         for group in self.groups:
             own = indices[(indices >= start) & (indices < start + group.size)]
@@ -85,7 +89,11 @@ class TaskMemory:
 def in_chunks(groups: Sequence[Samples], limit: int, collate: Collate | None) -> list[Samples]:
     """The samples in order, in batches of at most `limit`. `collate` may join unlike groups."""
     if collate is None:
-        return [g.take(slice(i, i + limit)) for g in groups for i in range(0, g.size, limit)]
+        return [
+            group if group.size <= limit else group.take(slice(i, i + limit))
+            for group in groups
+            for i in range(0, group.size, limit)
+        ]
     items = [item for group in groups for item in group.items()]
     return [Samples.of(collate(items[i : i + limit])) for i in range(0, len(items), limit)]
 

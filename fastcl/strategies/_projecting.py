@@ -1,7 +1,8 @@
 """The step that GEM and A-GEM share."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,29 +10,37 @@ from torch import Tensor, nn
 from fastcl._model import extra_pass, trainable
 from fastcl._ranks import Ranks
 from fastcl.ops import gem_project
-from fastcl.ops._checks import checked_non_negative
+from fastcl.ops._checks import checked_count, checked_integer, checked_non_negative
 from fastcl.ops._precision import without_autocast
 from fastcl.strategies._gradients import FlatLayout
 
+# Writes this rank's part of the gradient of each constraint in the range, into as many rows.
+Fill = Callable[[FlatLayout, range, Tensor], None]
+
 
 class Projector:
-    """Projects a model's `.grad` against the gradients of its loss on remembered samples."""
+    """Projects a model's `.grad` against the gradients of its loss on remembered samples.
 
-    def __init__(self, margin: float = 0.0, ridge: float = 0.0) -> None:
+    Those gradients are the rows of one matrix, which is kept between steps: touching fresh memory
+    costs more than the projection, and with `refresh_every` a row serves several steps.
+    """
+
+    def __init__(self, margin: float = 0.0, ridge: float = 0.0, refresh_every: int = 1) -> None:
         self.margin = checked_non_negative("margin", margin)
         self.ridge = checked_non_negative("ridge", ridge)
+        self.refresh_every = checked_count("refresh_every", refresh_every)
         self._rows = torch.empty(0, 0)
+        self._shapes: list[tuple[str, list[int]]] = []  # of the parameters that a row covers
+        self._steps = 0  # since the rows were made
         self._has_warned = False
 
-    def project(self, model: nn.Module, losses: Sequence[Iterator[Tensor]], ranks: Ranks) -> None:
-        """Each of `losses` lazily yields this rank's terms of one constraint's loss."""
-        layout = FlatLayout(trainable(model).values())
-        grad, rows = layout.current(), self._rows_for(layout, len(losses))
-        with extra_pass(model), without_autocast(layout.device), torch.enable_grad():
-            for row, terms in zip(rows, losses, strict=True):
-                layout.fill_with_gradient(row, terms)
-        ranks.add_up(rows)
+    def project(self, model: nn.Module, count: int, fill: Fill, ranks: Ranks) -> None:
+        parameters = trainable(model)
+        layout = FlatLayout(parameters.values())
+        self._fit(layout, count, [(name, [*value.shape]) for name, value in parameters.items()])
+        self._refresh(model, layout, fill, ranks)
 
+        grad, rows = layout.current(), self._rows
         projected = gem_project(grad, rows, margin=self.margin, ridge=self.ridge)
         if not projected.sum().isfinite():
             # A scaler has already looked for overflow, so we must neither hide one nor add one.
@@ -44,15 +53,38 @@ class Projector:
                 return
         layout.assign(projected)
 
-    def _rows_for(self, layout: FlatLayout, count: int) -> Tensor:
-        rows = self._rows  # Reused, since touching fresh memory costs more than the projection.
-        if (rows.shape, rows.dtype, rows.device) != (
-            (count, layout.size),
-            layout.dtype,
-            layout.device,
-        ):
-            self._rows = layout.empty(count)
-        return self._rows
+    def state(self) -> dict[str, Any] | None:
+        """The rows, if the next step may use them again."""
+        if self.refresh_every == 1 or not self._steps:
+            return None
+        return {"rows": self._rows.clone(), "shapes": dict(self._shapes), "steps": self._steps}
+
+    def resumed(self, state: Mapping[str, Any] | None) -> "Projector":
+        """A projector with the same settings, and the rows of `state`."""
+        projector = Projector(self.margin, self.ridge, self.refresh_every)
+        if state is not None:
+            projector._rows = state["rows"].clone()
+            projector._shapes = list(state["shapes"].items())
+            projector._steps = checked_integer("steps", state["steps"])
+        return projector
+
+    def _fit(self, layout: FlatLayout, count: int, shapes: list[tuple[str, list[int]]]) -> None:
+        """Follows the model as it moves, and starts over if its parameters or the tasks changed."""
+        if (self._rows.shape, self._shapes) != ((count, layout.size), shapes):
+            self._rows, self._shapes, self._steps = layout.empty(count), shapes, 0
+        self._rows = self._rows.to(layout.device, layout.dtype)
+
+    def _refresh(self, model: nn.Module, layout: FlatLayout, fill: Fill, ranks: Ranks) -> None:
+        """Rows take turns, so that every step costs about the same."""
+        stride = self.refresh_every if self._steps else 1
+        due = range(self._steps % stride, len(self._rows), stride)
+        rows = self._rows[due.start :: stride]
+        with extra_pass(model), without_autocast(layout.device), torch.enable_grad():
+            fill(layout, due, rows)
+        if ranks.size > 1:
+            for part in [rows] if stride == 1 else rows:
+                ranks.add_up(part)
+        self._steps += 1
 
     def _warn_of_overflow(self) -> None:
         if not self._has_warned:

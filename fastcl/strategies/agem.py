@@ -2,10 +2,11 @@
 
 from typing import Unpack
 
-from torch import nn
+from torch import Tensor, nn
 
 from fastcl.ops._checks import checked_count
 from fastcl.strategies._episodic import MemoryOptions, PooledStrategy
+from fastcl.strategies._gradients import FlatLayout
 from fastcl.strategies._projecting import Projector
 
 
@@ -32,5 +33,8 @@ class AGEM(PooledStrategy):
 
     def before_step(self) -> None:
         if self._memories:
-            loss = self._shares_of_loss(*self._draw_from(self._memories[0], self.sample_size))
-            self._projector.project(self._module, [loss], self._ranks)
+            self._projector.project(self._module, 1, self._fill, self._ranks)
+
+    def _fill(self, layout: FlatLayout, _: range, rows: Tensor) -> None:
+        drawn = self._draw_from(self._memories[0], self.sample_size)
+        layout.fill_with_gradient(rows[0], self._shares_of_loss(*drawn))

@@ -1,14 +1,21 @@
 """Gradient Episodic Memory (Lopez-Paz and Ranzato, 2017)."""
 
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from fastcl._batches import Samples
+from fastcl._batches import Samples, default_loss
 from fastcl.ops._checks import checked_count
 from fastcl.strategies._episodic import EpisodicStrategy, MemoryOptions
+from fastcl.strategies._gradients import FlatLayout
 from fastcl.strategies._memory import TaskMemory
+from fastcl.strategies._perceptron import Layer, fill_rows, layers_behind
 from fastcl.strategies._projecting import Projector
+
+_Reference = tuple[list[Samples], int]  # this rank's samples, and how many all ranks have
+_TASKS_AT_ONCE = 12
 
 
 class GEM(EpisodicStrategy):
@@ -22,6 +29,8 @@ class GEM(EpisodicStrategy):
             paper's runs use 0.5 and 1e-3.
         sample_size: Takes each task's gradient on this many random samples of its memory, not on
             all. That makes a large memory affordable, and the guarantee approximate.
+        refresh_every: Recomputes each task's gradient only every so many steps, the tasks taking
+            turns. That also makes the guarantee approximate.
     """
 
     def __init__(
@@ -31,24 +40,80 @@ class GEM(EpisodicStrategy):
         margin: float = 0.0,
         ridge: float = 0.0,
         sample_size: int | None = None,
+        refresh_every: int = 1,
         **options: Unpack[MemoryOptions],
     ) -> None:
         super().__init__(model, memory_size, **options)
-        self._projector = Projector(margin, ridge)
+        self._projector = Projector(margin, ridge, refresh_every)
         self.sample_size = (
             None if sample_size is None else checked_count("sample_size", sample_size)
         )
-        self._whole: list[tuple[list[Samples], int]] = []
+        self._whole: list[_Reference] = []
+        self._is_perceptron: bool | None = None  # found out anew for each task
 
     def before_step(self) -> None:
-        if not self._memories:
-            return
-        references = self._whole
-        if self.sample_size:
-            references = [self._draw_from(memory, self.sample_size) for memory in self._memories]
-        losses = [self._shares_of_loss(chunks, total) for chunks, total in references]
-        self._projector.project(self._module, losses, self._ranks)
+        if self._memories:
+            self._projector.project(self._module, len(self._memories), self._fill, self._ranks)
+
+    def _fill(self, layout: FlatLayout, tasks: range, rows: Tensor) -> None:
+        references = [
+            self._draw_from(self._memories[task], self.sample_size)
+            if self.sample_size
+            else self._whole[task]
+            for task in tasks
+        ]
+        for first in range(0, len(rows), _TASKS_AT_ONCE):
+            part = slice(first, first + _TASKS_AT_ONCE)
+            if not self._fill_at_once(layout, references[part], rows[part]):
+                for row, reference in zip(rows[part], references[part], strict=True):
+                    layout.fill_with_gradient(row, self._shares_of_loss(*reference))
+
+    def _fill_at_once(self, layout: FlatLayout, references: list[_Reference], rows: Tensor) -> bool:
+        """Takes one pass for all rows if the model is a plain perceptron, and says if it did."""
+        if self._is_perceptron is False or self._loss is not default_loss or len(rows) < 2:
+            return False
+        chunks = [chunk for own, _ in references for chunk in own]
+        if any(len(own) != 1 for own, _ in references) or not _are_alike(chunks):
+            return False
+
+        def run(samples: Samples) -> tuple[Any, Tensor, list[Layer] | None]:
+            batch = self._placed(samples).batch
+            logits = self._forward(self._module, batch)
+            layers = layers_behind(logits, batch[0], layout)
+            self._is_perceptron = layers is not None
+            return logits, batch[-1], layers
+
+        # Any other model must never see a larger batch, or one that mixes tasks.
+        if self._is_perceptron is None and run(chunks[0])[2] is None:
+            return False
+        logits, y, layers = run(Samples.join(chunks))
+        if layers is not None:
+            shares = logits.new_tensor([chunks[0].size / total for _, total in references])
+            fill_rows(rows, layout, layers, logits, y, shares)
+        return layers is not None
 
     def _set_memories(self, memories: list[TaskMemory]) -> None:
         self._whole = [(self._in_chunks(memory.groups), memory.size) for memory in memories]
+        self._is_perceptron = None
         super()._set_memories(memories)
+
+    def _state(self) -> dict[str, Any]:
+        return {**super()._state(), "projector": self._projector.state()}
+
+    def _load_state(self, state: Mapping[str, Any]) -> None:
+        projector = self._projector.resumed(state["projector"])
+        super()._load_state(state)
+        self._projector = projector
+
+
+def _are_alike(chunks: list[Samples]) -> bool:
+    """Whether all are `(x, ..., labels)`, of tensors with the same shapes and dtypes."""
+    for chunk in chunks:
+        if not isinstance(chunk.batch, (tuple, list)) or len(chunk.batch) < 2:
+            return False
+        if any(flag is not True for flag in chunk.per_sample) or not all(
+            map(torch.is_tensor, chunk.batch)
+        ):
+            return False
+    kinds = {tuple((v.shape, v.dtype, v.device) for v in chunk.batch) for chunk in chunks}
+    return len(kinds) == 1 and chunks[0].batch[-1].ndim == 1

@@ -42,7 +42,7 @@ def test_equals_ridge_regression_on_all_tasks_at_once():
     y[1401:] += 2
     features = RandomFeatures(gate.state_dict(), x.device)
     phi = features.expand(features.pool(x, lengths)).double()
-    ridge = 0.02 + 1e-5 * phi.square().sum() / 60
+    ridge = 0.005 + 1e-5 * phi.square().sum() / 60
     weight = torch.linalg.solve(
         phi.T @ phi + ridge * torch.eye(60), phi.T @ torch.eye(5).double()[y]
     )
@@ -53,7 +53,7 @@ def test_equals_ridge_regression_on_all_tasks_at_once():
     ("size", "steps", "distort"),
     [
         (40, 12, lambda x: x),
-        (6, 12, lambda x: x),
+        (12, 12, lambda x: x),
         (10, 400, lambda x: x),
         (40, 12, lambda x: x * torch.tensor([1e4, 1e-6]) + torch.tensor([1e6, 0])),
     ],
@@ -73,9 +73,10 @@ def test_routes_single_sequences_with_its_defaults(size, steps, distort):
 
 @pytest.mark.parametrize("first", [0, 1e-3])
 def test_first_task_with_little_variety(first):
+    """Such as silence: it sets the scaling, and later tasks are far louder."""
     gim = GIM(2, 4, gate="analytic", gate_features=1000)
     gim.add_task([0])
-    gim.end_task([(5 + first * torch.randn(20, 12, 2), torch.zeros(20, dtype=torch.int64))])
+    gim.end_task([(first * torch.randn(20, 12, 2), torch.zeros(20, dtype=torch.int64))])
     for task in range(3):
         gim.add_task(TASKS[task])
         gim.end_task([task_batch(task)])

@@ -1,9 +1,11 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
 from helpers import assert_near, padded
+from strategy_cases import learn, make_model, make_task, same_bits, train
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
@@ -73,6 +75,36 @@ def test_sample_size_takes_a_fresh_part_of_the_memory_each_step():
         gem.before_step()
         results.add((model.a.grad.item(), model.b.grad.item()))
     assert results == {(0, -1), (-1, 0)}
+
+
+def test_refresh_every_staggers_the_tasks_and_uses_every_row():
+    passes = []
+    model, gem = gem_with_rows([1.0, 0.0], [2.0, 0.0], [0.0, 3.0], [4.0, 0.0], refresh_every=3)
+    model.register_forward_hook(lambda _, inputs, out: passes[-1].append(int(inputs[0].sum())))
+
+    def step():
+        passes.append([])
+        model.a.grad, model.b.grad = torch.tensor(-1.0), torch.tensor(-1.0)
+        gem.before_step()
+        assert [model.a.grad, model.b.grad] == pytest.approx([0, 0], abs=1e-6)
+
+    for _ in range(5):
+        step()
+    assert passes == [[1, 2, 3, 4], [2], [3], [1, 4], [2]]
+    model.idle.requires_grad_(False)  # The kept rows no longer fit.
+    step()
+    gem.end_task([torch.tensor([[5.0, 0.0]])])
+    step()
+    assert passes[5:] == [[1, 2, 3, 4], [1, 2, 3, 4, 5]]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda gem: pickle.loads(pickle.dumps(gem))])
+def test_a_copy_goes_on_like_the_original(clone):
+    gem, task = GEM(make_model(), margin=0.5, refresh_every=2), make_task(1)
+    learn(gem, [make_task(0)])
+    train(gem, task)
+    twin = clone(gem)
+    assert same_bits(learn(gem, [task]), learn(twin, [task]))
 
 
 def test_chunks_give_the_one_batch_gradient():
