@@ -5,19 +5,35 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 NATIVE := $(shell find csrc -type f -not -name CMakeLists.txt)
-FORMATTED := $(NATIVE) $(wildcard tests/cuda/emulator/*.h tests/cuda/emulator/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard tests/cuda/emulator/*.h tests/cuda/emulator/*.cpp tests/native/*.cpp)
 BUILD_INPUTS := $(NATIVE) csrc/CMakeLists.txt setup.py pyproject.toml
 
-.PHONY: demo test bench gpu-check lint format
+# Avalanche needs torchvision, which does not import beside the CPU build of the torch above.
+AVALANCHE_VENV ?= .venv-avalanche
+AVALANCHE_TORCH := torch==2.14.1 torchvision==0.29.1
+BENCH := -m pytest -q $(if $(DATA),--data $(DATA))
+TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+.PHONY: demo test test-deep test-installs bench gpu-check lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/fastcl run digits --method gim-lmn,gem,naive
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	$(TEST)
 
-bench: $(VENV)/.dev
-	$(BIN)/pytest bench -q
+# One process, since some of these tests fill most of the memory.
+test-deep: $(VENV)/.dev
+	$(BIN)/pytest -q -m deep
+
+test-installs:
+	$(PYTHON) scripts/check_installs.py
+
+# Rewrites the table and the chart in docs/performance.md. DATA is the folder of MNIST and its strokes.
+bench: $(VENV)/.bench $(AVALANCHE_VENV)/.installed
+	$(BIN)/python $(BENCH) bench --save build/bench/main.json
+	$(AVALANCHE_VENV)/bin/python $(BENCH) bench/test_gem.py --save build/bench/gem.json
+	$(BIN)/python bench/publish.py build/bench/main.json build/bench/gem.json
 
 # Uses the torch that $(PYTHON) already has, and installs nothing.
 gpu-check:
@@ -27,6 +43,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(VENV)/.dev
@@ -44,3 +61,12 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(PIP) $(TORCH) --editable '.[experiments,dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.bench: $(BUILD_INPUTS) | $(BIN)/python
+	$(PIP) $(TORCH) --editable '.[experiments,bench]'
+	touch $@ $(VENV)/.installed
+
+$(AVALANCHE_VENV)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(AVALANCHE_VENV)
+	$(AVALANCHE_VENV)/bin/python -m pip install --quiet $(AVALANCHE_TORCH) --editable '.[experiments,avalanche]'
+	touch $@

@@ -93,7 +93,11 @@ def run(data, train, tasks, memory, **options):
     ]
     optimizer = torch.optim.SGD(model.parameters(), SETUP.learning_rate)
     start = time.perf_counter()
-    train(model, optimizer, stream, memory, **options)
+    # NumPy's threads would fight torch's for the cores, which makes Avalanche far slower.
+    with pytest.importorskip("threadpoolctl").threadpool_limits(
+        {"libscipy_openblas": 1, "libopenblas": 1}
+    ):
+        train(model, optimizer, stream, memory, **options)
     seconds = time.perf_counter() - start
     scores = [evaluate(model, [task_data(SETUP, test, i, 0)[::2]]) for i in range(tasks)]
     return seconds, sum(scores) / tasks

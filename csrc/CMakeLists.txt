@@ -14,12 +14,19 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
-
-pybind11_add_module(_C module.cpp cpu/dispatch.cpp cpu/runtime.cpp)
-target_compile_definitions(
-  _C PRIVATE FASTCL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+if(FASTCL_DRIVER)
+  # The source of a program to build in place of the module, which needs no Python to cross-compile.
+  set(product driver)
+  add_executable(driver ${FASTCL_DRIVER})
+else()
+  set(product _C)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(pybind11 CONFIG REQUIRED)
+  pybind11_add_module(_C module.cpp)
+  target_compile_definitions(
+    _C PRIVATE FASTCL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+endif()
+target_sources(${product} PRIVATE cpu/dispatch.cpp cpu/runtime.cpp)
 
 # Compiles the CPU kernels once more, for one instruction set. Further arguments are its flags.
 function(add_instruction_set name vector_bytes)
@@ -27,7 +34,7 @@ function(add_instruction_set name vector_bytes)
   target_compile_definitions(
     ${name} PRIVATE FASTCL_KERNEL_SET=${name}_kernels FASTCL_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
-  target_link_libraries(_C PRIVATE ${name})
+  target_link_libraries(${product} PRIVATE ${name})
 endfunction()
 
 add_instruction_set(generic 16)
@@ -35,7 +42,7 @@ add_instruction_set(generic 16)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" FASTCL_X86)
 if(FASTCL_X86)
-  target_compile_definitions(_C PRIVATE FASTCL_X86)
+  target_compile_definitions(${product} PRIVATE FASTCL_X86)
   add_instruction_set(avx2 32 -mavx2 -mfma)
   add_instruction_set(avx512 64 -mavx512f -mfma)
 endif()

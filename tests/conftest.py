@@ -3,9 +3,9 @@ import contextlib
 import pytest
 import torch
 from emulation import emulated
+from helpers import instruction_set, instruction_sets
 
 import fastcl
-from fastcl.ops import _extension
 
 
 def pytest_addoption(parser):
@@ -23,8 +23,7 @@ def pytest_generate_tests(metafunc):
     if metafunc.config.getoption("cuda"):
         kernels, usual, twin = ["cuda"], "cuda", "cuda twin"
     else:
-        sets = _extension.module.cpu.instruction_sets() if _extension.module else ["native"]
-        kernels, usual, twin = [*sets, "emulated cuda"], "native", "twin"
+        kernels, usual, twin = [*instruction_sets(), "emulated cuda"], "native", "twin"
     targets = {"kernel": kernels, "implementation": [*kernels, twin], "backend": [usual, twin]}
     for name in targets.keys() & metafunc.fixturenames:
         metafunc.parametrize(name, targets[name], indirect=True)
@@ -33,14 +32,6 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-@contextlib.contextmanager
-def instruction_set(name):
-    before = _extension.module.cpu.instruction_set()
-    _extension.module.cpu.use_instruction_set(name)
-    yield
-    _extension.module.cpu.use_instruction_set(before)
 
 
 def run_on(target):

@@ -3,39 +3,23 @@
 import contextlib
 import functools
 import importlib.util
-import os
-import subprocess
-import sys
 import sysconfig
-import zlib
-from pathlib import Path
 
 import pytest
+from native_builds import ROOT, cmake_build, python_options
 
 from fastcl.ops import _extension
 
-ROOT = Path(__file__).parents[1]
 SMALL, TINY, TURING, HOPPER, WITHOUT_KERNEL_IMAGE = range(5)  # as in cuda_runtime.h
 STREAM = 0x5EED
 
 
 def build(target, sources=ROOT / "csrc", folder=None):
     """Builds a target of cuda/emulator/CMakeLists.txt, and returns its folder."""
-    import pybind11
-
-    folder = folder or ROOT / f"build/emulator-{zlib.crc32(sys.executable.encode()):x}"
-    configure = [
-        f"-S{ROOT / 'tests/cuda/emulator'}",
-        f"-B{folder}",
-        "-GNinja",
-        f"-DCSRC={sources}",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-    ]
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    for arguments in (configure, ["--build", folder, "--target", target]):
-        subprocess.run(["cmake", *arguments], env=os.environ | {"PATH": path}, check=True)
-    return folder
+    source = ROOT / "tests/cuda/emulator"
+    return cmake_build(
+        "emulator", source, target, f"-DCSRC={sources}", *python_options(), folder=folder
+    )
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """Inputs and comparisons that several test files share."""
 
+import contextlib
 import io
 import os
 import subprocess
 import sys
 
 import torch
+
+from fastcl.ops import _extension
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}
 
@@ -42,6 +45,20 @@ def strided(tensor):
     dims = list(reversed(range(tensor.ndim)))
     larger = tensor.new_full([2 * tensor.shape[dim] + 1 for dim in dims], -7)
     return larger[(slice(1, None, 2),) * tensor.ndim].permute(dims).copy_(tensor)
+
+
+def instruction_sets():
+    return _extension.module.cpu.instruction_sets() if _extension.module else ["native"]
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+    before = _extension.module.cpu.instruction_set()
+    _extension.module.cpu.use_instruction_set(name)
+    try:
+        yield
+    finally:
+        _extension.module.cpu.use_instruction_set(before)
 
 
 def run_python(code, cwd=None, **variables):

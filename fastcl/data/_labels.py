@@ -44,7 +44,15 @@ def label_texts(name: str, y: Array) -> list[str]:
         return [label_text(label.decode(errors="backslashreplace")) for label in y.tolist()]
     if y.dtype.kind not in "biuU":
         raise DataError(f"{name} must hold numbers or strings, got {y.dtype}")
+    if y.dtype.kind == "U" and _has_no_character(y):
+        raise DataError(f"{name} is damaged: its text is not Unicode")
     return [label_text(str(label)) for label in y.tolist()]
+
+
+def _has_no_character(texts: Array) -> bool:
+    """NumPy takes any 32 bits as a character, and Python then fails on the string."""
+    codes = np.frombuffer(texts.tobytes(), np.dtype("u4").newbyteorder(texts.dtype.byteorder))
+    return bool(((codes > 0x10FFFF) | (codes >> 11 == 0xD800 >> 11)).any())
 
 
 def label_text(text: str) -> str:

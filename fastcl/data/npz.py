@@ -125,3 +125,5 @@ def _check_header(stream: IO[bytes], name: str, size: int) -> None:
         )
     if math.prod(shape) * max(dtype.itemsize, 1) > size:
         raise DataError(f"{name} is truncated: it claims shape {list(shape)} in {size:,} bytes")
+    if stream.tell() + math.prod(shape) * dtype.itemsize < size:
+        raise DataError(f"{name} is damaged: it has more bytes than its shape {list(shape)} takes")

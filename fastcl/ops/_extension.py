@@ -61,6 +61,9 @@ bad_setting = ""
 if module is not None:
     module.cpu.use_openmp(openmp)
     bad_setting = _apply_instruction_set()
+    if hasattr(os, "register_at_fork"):
+        # A forked child would wait for ever for OpenMP threads that only its parent has.
+        os.register_at_fork(after_in_child=lambda: module.cpu.use_openmp(0))
 
 
 def is_cuda(device: torch.device) -> bool:

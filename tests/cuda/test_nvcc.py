@@ -44,6 +44,7 @@ def test_without_a_gpu_it_imports_and_a_call_fails_cleanly():
     assert "RuntimeError: CUDA failed to read the device's limits" in result.stderr
 
 
+@pytest.mark.deep
 @needs_cuda_build
 def test_float32_kernels_keep_everything_in_registers(tmp_path):
     codes = re.findall(r"\d+[af]?", _extension.cuda.architectures) or ["90"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 from emulation import ROOT, build
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs setarch")
+pytestmark = [pytest.mark.deep, pytest.mark.skipif(sys.platform != "linux", reason="needs setarch")]
 
 
 def run_driver(name, **where):

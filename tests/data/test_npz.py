@@ -115,6 +115,22 @@ def test_header_that_claims_a_terabyte(tmp_path):
         read_npz(tmp_path / "a.npz")
 
 
+@pytest.mark.parametrize("code", [0x110000, 0xD800])
+def test_labels_that_are_not_unicode(tmp_path, code):
+    labels = np.array([97, code], np.uint32).view("U1")
+    np.savez(tmp_path / "a.npz", x=np.ones((2, 3)), y=labels)
+    with pytest.raises(DataError, match="y is damaged: its text is not Unicode"):
+        read_npz(tmp_path / "a.npz")
+
+
+def test_an_array_with_bytes_to_spare(tmp_path):
+    np.save(member := io.BytesIO(), np.ones((2, 3)))
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("x.npy", member.getvalue().replace(b"(2, 3)", b"(2, 2)"))
+    with pytest.raises(DataError, match="x is damaged: it has more bytes"):
+        read_npz(tmp_path / "a.npz")
+
+
 def test_any_damage_gives_the_right_data_or_one_line(tmp_path):
     path = save(tmp_path)
     whole, refusals = path.read_bytes(), []

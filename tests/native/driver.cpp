@@ -1,0 +1,83 @@
+// Runs every CPU kernel on fixed inputs. Prints the instruction set in use, then every result.
+#include <cmath>
+#include <cstdio>
+#include <deque>
+#include <vector>
+
+#include "cpu/dispatch.h"
+
+namespace {
+
+using namespace fastcl;
+
+template <class T>
+class Arrays {
+ public:
+  const T* input(Index size, double scale = 1) {
+    std::vector<T>& values = inputs_.emplace_back(size);
+    for (T& value : values) {
+++count_;
+value = T(scale * std::sin(count_ * count_ % 10007));
+}
+    return values.data();
+  }
+
+  T* output(Index size) { return outputs_.emplace_back(size).data(); }
+
+  void print() const {
+    for (const std::vector<T>& values : outputs_) {
+      for (T value : values) std::printf("%.17g ", double(value));
+      std::puts("");
+    }
+  }
+
+ private:
+  std::deque<std::vector<T>> inputs_, outputs_;
+  Index count_ = 0;
+};
+
+template <class T>
+void run_all() {
+  constexpr Index B = 9, S = 4, D = 3, H = 21, M = 18, K = 6, P = 5000;
+  const Index lengths[B] = {4, 1, 3, 4, 2, 4, 4, 4, 3};
+  const cpu::Kernels<T> kernels = cpu::active_kernels<T>();
+  Arrays<T> a;
+  const T* x = a.input(B * S * D);
+  const Strided<T> incoming{a.input(B * S * H), S * H, H, 1};
+
+  const LmnProblem<T> lmn{B, S, H, M, lengths, a.input(H * M, .2), a.input(M * H, .2), a.input(M * M, .2)};
+  const LmnForward<T> forward{lmn, {x, D}, a.input(H * D), a.input(H), a.input(M), a.input(B * M),
+                              a.output(B * S * H), a.output(B * S * M), a.output(B * M)};
+  kernels.lmn_forward(forward, 1);
+  const LmnBackward<T> backward{lmn, forward.hidden, incoming, incoming, a.input(B * M),
+                                a.output(B * S * H), a.output(B * S * M), a.output(B * M)};
+  kernels.lmn_backward(backward, 1);
+  const Factor<T> current{x, D, false, nullptr, a.output(D * H), 1, D};
+  const Factor<T> previous{forward.memory, M, true, forward.m0, a.output(M * H), H, 1};
+  kernels.weight_gradients({B, S, H, lengths, backward.delta_hidden, {current, previous}, a.output(H)}, 1);
+
+  const LstmProblem<T> lstm{B, S, H, lengths, a.input(B * H)};
+  const T* weight = a.input((D + H + 1) * 4 * H, .3);
+  const LstmForward<T> cell{lstm, {x, D}, weight, a.input(B * H), a.output(B * S * H), a.output(B * H),
+                            a.output(B * H), a.output(B * S * 4 * H), a.output(B * S * H)};
+  kernels.lstm_forward(cell, 1);
+  kernels.lstm_backward({lstm, weight + D * 4 * H, cell.gates, cell.cells, incoming, a.input(B * H),
+                         a.input(B * H), a.output(B * S * 4 * H), a.output(B * H), a.output(B * H)}, 1);
+
+  const Autoencoder<T> autoencoder{weight, a.input((H + 1) * 4 * H, .3), a.input((H + 1) * D), H};
+  kernels.score({B, S, D, 1, lengths, x, &autoencoder, a.output(B)}, 1);
+
+  const T* rows = a.input(K * P);
+  std::vector<T> grad(P);
+  for (Index i = 0; i < P; ++i) grad[i] = T(0.5) - rows[i] - rows[4 * P + i];
+  kernels.project({K, P, grad.data(), rows, P, 1, 0, 0, a.output(P), nullptr}, 1);
+  a.print();
+}
+
+}  // namespace
+
+int main() {
+  std::puts(cpu::instruction_set().c_str());
+  run_all<float>();
+  run_all<double>();
+}

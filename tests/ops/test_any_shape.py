@@ -1,0 +1,111 @@
+"""Kernels against twins over shapes, strides, dtypes, lengths and threads that Hypothesis picks.
+
+tests/native runs this file again under AddressSanitizer and UBSan.
+"""
+
+import contextlib
+
+import op_cases
+import pytest
+import torch
+from helpers import assert_near, instruction_set, instruction_sets, padded, strided
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastcl
+from fastcl.ops import gem_project, lmn
+from fastcl.ops._scoring import score
+
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+
+# Sizes on the edges of vectors, tiles, strips and blocks come up more often than by chance.
+widths = st.integers(1, 20) | st.sampled_from([31, 32, 33, 47, 48, 49, 63, 64, 65, 129, 200])
+batches = st.integers(0, 14) | st.sampled_from([65, 66, 67, 133])
+steps = st.integers(1, 7)
+dtypes = st.sampled_from([torch.float32, torch.float64])
+layouts = st.sampled_from([lambda tensor: tensor, strided])
+machines = st.tuples(st.sampled_from(instruction_sets()), st.integers(1, 5))
+
+
+@contextlib.contextmanager
+def running_on(machine):
+    name, threads = machine
+    before = torch.get_num_threads()
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    try:
+        with fastcl.backend("native"), instruction_set(name):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def with_lengths(x, is_ragged):
+    lengths = torch.randint(1, x.shape[1] + 1, (len(x),))
+    return (padded(x, lengths), lengths) if is_ragged else (x, None)
+
+
+@SEEDED
+@given(batches, steps, widths, widths, widths, dtypes, st.booleans(), layouts, machines, st.data())
+def test_lmn(B, T, D, H, M, dtype, is_ragged, layout, machine, data):
+    with running_on(machine):
+        inputs = op_cases.make_lmn_inputs(B, T, D, H, M, dtype)
+        inputs["x"], lengths = with_lengths(inputs["x"], is_ragged)
+        for name in data.draw(st.sets(st.sampled_from(["b_h", "b_m", "m0"]))):
+            del inputs[name]
+        used = sorted(data.draw(st.sets(st.integers(0, 2), min_size=1)))
+        op_cases.assert_lmn_equals_twin(inputs, lengths, layout, used)
+
+
+@SEEDED
+@given(batches, steps, st.just(0) | widths, widths, dtypes, st.booleans(), layouts, machines)
+def test_lstm(B, T, D, H, dtype, is_ragged, layout, machine):
+    with running_on(machine):
+        inputs = op_cases.make_lstm_inputs(B, T, D, H, dtype)
+        inputs["x"], lengths = with_lengths(inputs["x"], is_ragged)
+        op_cases.assert_lstm_equals_twin(inputs, lengths, layout)
+
+
+@SEEDED
+@given(
+    batches,
+    steps,
+    widths,
+    st.lists(widths, min_size=1, max_size=3),
+    dtypes,
+    st.booleans(),
+    layouts,
+    machines,
+)
+def test_scoring(B, T, D, sizes, dtype, is_ragged, layout, machine):
+    with running_on(machine):
+        weights = op_cases.make_weights(D, sizes, dtype)
+        x, lengths = with_lengths(torch.randn(B, T, D, dtype=dtype), is_ragged)
+        actual = score(layout(x), [layout(weight) for weight in weights], lengths)
+        assert_near(actual, op_cases.exact_errors(x, weights, lengths))
+
+
+@SEEDED
+@given(
+    st.integers(0, 14),
+    st.integers(0, 20) | st.sampled_from([127, 128, 129, 2047, 2048, 2049, 30_001]),
+    st.sampled_from([0, 0.5]),
+    dtypes,
+    layouts,
+    machines,
+)
+def test_projection(K, P, margin, dtype, layout, machine):
+    with running_on(machine):
+        grad, rows = torch.randn(P, dtype=dtype), torch.randn(K, P, dtype=dtype)
+        actual = gem_project(layout(grad), layout(rows), margin=margin)
+        with fastcl.backend("torch"):
+            expected = gem_project(grad, rows, margin=margin)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("letter", "TDHM")
+def test_a_size_of_zero_is_named(letter):
+    sizes = dict.fromkeys("TDHM", 2) | {letter: 0}
+    T, D, H, M = sizes.values()
+    with pytest.raises(ValueError, match=f"{letter} >= 1"):
+        lmn(*map(torch.ones, [(2, T, D), (H, D), (H, M), (M, H), (M, M)]))

@@ -1,0 +1,99 @@
+"""Files that a released fastcl wrote must open in every later one.
+
+Never rewrite a file in stored/: a new format gets a new folder, and the old one a migration.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_near
+from strategy_cases import STRATEGIES, make_model
+
+from fastcl.data import DataError
+from fastcl.experiments import load_model, load_results, run_experiment
+
+STORED = Path(__file__).with_name("stored") / "format-1"
+SETTINGS = {"tasks": 2, "steps": 20, "hidden_size": 4, "memory_size": 4, "curve_points": 1}
+
+
+def waves(*shape):
+    return torch.arange(np.prod(shape)).float().square().sin().view(shape)
+
+
+def write_data(path):
+    y = np.arange(40) % 4
+    x = (
+        np.arange(240).reshape(40, 3, 2) % 7
+        + 20 * np.array([[0, 0], [0, 1], [1, 0], [1, 1]])[y, None]
+    )
+    labels = np.array(list("abcd"))[y]
+    np.savez(path, x_train=x[:24], y_train=labels[:24], x_test=x[24:], y_test=labels[24:])
+    return path
+
+
+def next_gradient(strategy):
+    """What a strategy makes of a fixed batch, which depends on all of its state."""
+    batch = waves(8, 6), torch.arange(8) % 2 + 2
+    strategy.step(batch, torch.optim.SGD(strategy.model.parameters(), 0))
+    return strategy.model[0].weight.grad
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return json.loads((STORED / "expected.json").read_text())
+
+
+def test_results_open_whole():
+    raw = json.loads((STORED / "results.json").read_text())
+    results = load_results(STORED)
+    assert (results.settings, results.versions) == (raw["settings"], raw["versions"])
+    (run,) = results.runs
+    assert {name: getattr(run, name) for name in raw["runs"][0]} == raw["runs"][0]
+
+
+def test_a_checkpoint_resumes(tmp_path, expected):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    saved = torch.load(STORED / "checkpoint-replay-seed0.pt", weights_only=True)
+    data = write_data(tmp_path / "own.npz")
+    run = run_experiment(data, ["replay"], out=folder, resume=True, **SETTINGS).runs[-1]
+    assert run.curve[:1] == saved["record"]["curve"]
+    assert run.curve[1]["loss"] == pytest.approx(expected["resumed loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("gate", ["autoencoder", "analytic"])
+def test_a_model_answers_as_it_did(gate, expected):
+    model = load_model(STORED / f"{gate}.pt")
+    assert model.class_names == list("abcd")
+    probabilities = model.gim.predict_proba(model.inputs(10 + 10 * waves(3, 3, 2)))
+    assert_near(probabilities, torch.tensor(expected[gate]), 1e-3)
+
+
+def test_strategies_go_on_as_they_did():
+    stored = torch.load(STORED / "strategies.pt", weights_only=True)
+    assert len(stored) == 8
+    for name, saved in stored.items():
+        strategy = STRATEGIES[name](make_model())
+        strategy.model.load_state_dict(saved["model"])
+        strategy.load_state_dict(saved["strategy"])
+        assert_near(next_gradient(strategy), saved["gradient"], 1e-3)
+
+
+@pytest.mark.parametrize("name", ["results.json", "analytic.pt", "checkpoint-replay-seed0.pt"])
+def test_a_newer_format_is_refused_by_name(name, tmp_path):
+    path = shutil.copytree(STORED, tmp_path / "run") / name
+    if name == "results.json":
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    else:
+        torch.save(torch.load(path, weights_only=True) | {"format": 2}, path)
+
+    def resume(_):
+        run_experiment(
+            write_data(tmp_path / "own.npz"), ["replay"], out=path.parent, resume=True, **SETTINGS
+        )
+
+    with pytest.raises(DataError, match=f"{name}: has format 2, and this fastcl reads up to 1"):
+        (load_model if name == "analytic.pt" else resume)(path)
