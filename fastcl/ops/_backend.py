@@ -11,10 +11,12 @@ from fastcl.ops._choice import current_backend
 _warned: set[str] = set()
 
 
-def use_kernel(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> bool:
+def use_kernel(
+    op: str, device: torch.device, dtype: torch.dtype, *sizes: int, pays: bool = True
+) -> bool:
     """Whether `op` runs natively. Raises if it must and cannot.
 
-    `sizes` are those that decide whether the op fits a GPU.
+    `sizes` are those that decide whether the op fits a GPU. `pays` says if a CPU kernel is the faster.
     """
     name = current_backend()
     if name == "torch":
@@ -24,7 +26,7 @@ def use_kernel(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -
     if _extension.is_cuda(device):
         sizes = tuple(operator.index(size) for size in sizes)  # Makes torch.compile guard on them.
     elif device.type == "cpu" and _extension.module is not None:
-        return True
+        return pays or name == "native"
     else:
         sizes = ()
     obstacle = _obstacle(op, device, dtype, sizes, name == "auto")

@@ -21,7 +21,7 @@ _choice = _Choice()
 def backend(name: str) -> Iterator[None]:
     """Chooses how ops run on this thread, overriding the variable `FASTCL_BACKEND`.
 
-    - `"auto"`: a kernel where one serves the call, else the pure-PyTorch twin.
+    - `"auto"`: a kernel where one serves the call and is the faster, else the pure-PyTorch twin.
     - `"native"`: a kernel; raises `RuntimeError` where none serves.
     - `"torch"`: the twin.
 

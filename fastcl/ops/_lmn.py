@@ -14,6 +14,7 @@ from fastcl.ops._extension import addresses, contiguous, launch, strided
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, clean_padding, last_step
 from fastcl.ops._library import define, is_eager
+from fastcl.ops._payoff import lmn_pays
 from fastcl.ops._precision import narrowed, widened, without_autocast
 from fastcl.ops._weight_gradients import linear_gradients
 
@@ -64,8 +65,12 @@ def lmn(
 
     device, dtype = x.device, w_xh.dtype
     inputs: list[Any] = [widened(value) for value in (x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0)]
+    H, M = sizes["H"], sizes["M"]
+    pays = lmn_pays(
+        inputs[0], H, M, torch.is_grad_enabled() and (w_mm.requires_grad or x.requires_grad)
+    )
     with without_autocast(device):
-        if not use_kernel("lmn", device, inputs[0].dtype, sizes["H"], sizes["M"]):
+        if not use_kernel("lmn", device, inputs[0].dtype, H, M, pays=pays):
             run: Any = lmn_twin
         else:
             run = _EagerRecurrence.apply if is_eager() else _Recurrence.apply

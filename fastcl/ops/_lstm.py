@@ -16,6 +16,7 @@ from fastcl.ops._extension import addresses, contiguous, launch, strided
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._library import define, is_eager
 from fastcl.ops._lstm_twin import lstm_twin
+from fastcl.ops._payoff import lstm_pays
 from fastcl.ops._precision import without_autocast
 from fastcl.ops._weight_gradients import stacked_gradient
 
@@ -33,7 +34,7 @@ def lstm(
     The caller has checked `x` and `lengths`, and has widened any half precision.
     """
     H = _checked_size(x, weight, state)
-    if not use_kernel("lstm", x.device, x.dtype, H):
+    if not use_kernel("lstm", x.device, x.dtype, H, pays=lstm_pays(x, H)):
         return lstm_twin(x, weight, lengths, state)
     h0, c0 = state or (None, None)
     if not is_eager():

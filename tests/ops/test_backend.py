@@ -84,3 +84,28 @@ def test_without_the_extension_auto_warns_once_and_native_raises(monkeypatch):
 def test_import_needs_no_extra():
     code = "import sys, fastcl; print({'rich', 'sklearn', 'scipy', 'cvxpy'} & sys.modules.keys())"
     assert run_python(code).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("cell", "T", "B", "H", "is_training", "takes_kernel"),
+    [
+        (fastcl.nn.LMN, 2, 1, 64, True, True),
+        (fastcl.nn.LMN, 2, 1, 256, True, False),
+        (fastcl.nn.LMN, 16, 1, 512, True, True),
+        (fastcl.nn.LMN, 16, 1, 512, False, False),
+        (fastcl.nn.LMN, 4, 32, 512, False, True),
+        (fastcl.nn.LSTM, 2, 1, 512, True, True),
+        (fastcl.nn.LSTM, 32, 1, 512, True, False),
+    ],
+)
+def test_auto_leaves_a_kernel_that_would_lose(
+    monkeypatch, cell, T, B, H, is_training, takes_kernel
+):
+    launched, find = [], _extension._function
+    monkeypatch.setattr(_extension, "_function", lambda *a: launched.append(a) or find(*a))
+    model, x = cell(2, H).requires_grad_(is_training), torch.randn(B, T, 2)
+    for name, expected in (("auto", takes_kernel), ("native", True)):
+        launched.clear()
+        with fastcl.backend(name):
+            model(x)
+        assert bool(launched) == expected
