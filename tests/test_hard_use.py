@@ -20,6 +20,12 @@ from fastcl.ops import gem_project
 on_linux = pytest.mark.skipif(not Path("/proc/meminfo").exists(), reason="reads /proc")
 
 
+@pytest.fixture(autouse=True)
+def _on_kernels():
+    with fastcl.backend("native"):
+        yield
+
+
 def every_op(B=70, T=9, H=33, P=50_000):
     """A call that runs each kernel, forward and backward, always on the same inputs."""
     cells, gate = (LMN(3, H), LSTM(3, H)), AutoencoderGate([LSTMAutoencoder(3, H)] * 3)

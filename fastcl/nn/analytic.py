@@ -164,9 +164,9 @@ class AnalyticGate(Gate, GrowingModule):
         for rows, y in _regrouped(pooled):
             if not ((y >= 0) & (y < class_count)).all():
                 raise ValueError(f"y must be in 0..{class_count - 1}, got {y.unique().tolist()}")
-            values = features.expand(rows)
+            values = features.expand(rows).double()
             gram += values.T @ values
-            sums += values.T @ one_hot(y, class_count).float()
+            sums += values.T @ one_hot(y, class_count).double()
         return gram, sums
 
     def _empty_copy(self) -> "AnalyticGate":

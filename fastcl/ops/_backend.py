@@ -16,7 +16,7 @@ def use_kernel(
 ) -> bool:
     """Whether `op` runs natively. Raises if it must and cannot.
 
-    `sizes` are those that decide whether the op fits a GPU. `pays` says if a CPU kernel is the faster.
+    `sizes` are those that decide whether the op fits a GPU. On a CPU, `pays` decides for `auto`.
     """
     name = current_backend()
     if name == "torch":

@@ -60,7 +60,7 @@ def test_launch_error(op):
 @pytest.mark.parametrize(
     ("op", "name", "position", "wrong"),
     [
-        ("lmn", "lmn_forward", 6, 0),  # drops the bias
+        ("lmn", "lmn_forward", 9, 0),  # drops the bias
         ("lmn", "lmn_backward", 9, 0),  # drops the gradient of `last`
         ("score", "score", 4, 0),  # drops the lengths
         ("project", "project", 6, 9.0),  # adds a ridge
