@@ -105,7 +105,7 @@ struct Factor {
   Index size;
   bool is_previous;  // Each step read the values of the step before, and the first read `start`.
   const T* start;    // [B, size], optional
-  T* gradient;       // [size, width], by these strides
+  T* gradient;       // [size, width], by these strides, of which one is 1
   Index input_stride, output_stride;
 };
 

@@ -9,7 +9,7 @@ namespace {
 template <class T>
 void lstm_forward(const LstmForward<T>& p, int threads) {
   const Index D = p.inputs.size, H = p.hidden_size, padded = padded_width<T>(H);
-  const Affine<T> weight(p.weight, D + H, 4, H);
+  const Affine<T> weight(p.weight, D + H, 4 * H);
   prepare_result(p, p.outputs, H);
   prepare_result(p, p.gates, 4 * H);
   prepare_result(p, p.cells, H);
@@ -21,7 +21,8 @@ void lstm_forward(const LstmForward<T>& p, int threads) {
     const Sequences<T> kept_cells{p.cells, group, p.steps, H};
     // A row of `state` is [x; h]. A finished row keeps its h and c.
     const RowBuffer<T> state(group.size, padded_width<T>(D) + padded);
-    const RowBuffer<T> c(group.size, padded), gates(group.size, 4 * padded);
+    const RowBuffer<T> c(group.size, padded), gates(group.size, gates_width<T>(H)),
+        unused(1, 4 * H);
     const Rows<T> h = state.from_column(padded_width<T>(D));
     gather<T>(h, p.h0, group, H);
     gather<T>(c, p.c0, group, H);
@@ -30,12 +31,12 @@ void lstm_forward(const LstmForward<T>& p, int threads) {
       const Index rows = group.running_at(t);
       for (Index r = 0; r < rows; ++r) copy(h[r] - D, x.at(r, t), D);
       weight.apply(gates, h.from_column(-D), rows);
-      lstm_cell<T, true>(gates, c, h, rows, padded);
+      // Keeping the gates or not must not change a bit of the outputs.
+      const auto kept = [&](Index r) { return p.gates ? kept_gates.at(r, t) : unused[0]; };
+      lstm_cell<T, true>(gates, c, h, rows, H, kept);
       for (Index r = 0; r < rows; ++r) {
         copy(outputs.at(r, t), h[r], H);
-        if (!p.gates) continue;
-        copy(kept_cells.at(r, t), c[r], H);
-        for (Index k = 0; k < 4; ++k) copy(kept_gates.at(r, t) + k * H, gates[r] + k * padded, H);
+        if (p.cells) copy(kept_cells.at(r, t), c[r], H);
       }
     }
 

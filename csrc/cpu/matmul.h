@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd.h"
+#include "cpu/transpose.h"
 
 namespace fastcl::cpu {
 namespace {
@@ -21,25 +22,24 @@ class Packed {
         vectors(vectors_for<T>(width)),
         scratch_(ceil_div(vectors, kPanel) * kPanel * depth * kVectorBytes) {}
 
-  // Copies in a [rows, width] block whose corner goes to `first_row` and `first_vector`. Its last
-  // vector is padded with zeros.
-  void fill(Index first_row, Index rows, Index first_vector, Index width, const T* source,
-            Index row_stride, Index column_stride) {
-    for (Index v = 0; v < vectors_for<T>(width); ++v) {
-      Vec<T>* target = column(first_vector + v) + first_row * kPanel;
-      for (Index k = 0; k < rows; ++k) {
-        target[k * kPanel] =
-            load_part(source + k * row_stride, v * kLanes<T>, width, column_stride);
+  // Copies in a [rows, width] matrix, padding each row's last vector with zeros.
+  void fill_rows(Index first_row, Index rows, Index width, const T* source) {
+    for (Index k = 0; k < rows; ++k) {
+      for (Index v = 0; v < vectors; ++v) {
+        column(v)[(first_row + k) * kPanel] = load_part(source + k * width, v * kLanes<T>, width);
       }
     }
   }
 
-  // The same for the full width, from a matrix that is [rows, width], or else [width, rows].
-  void fill_rows(Index first_row, Index rows, Index width, const T* source) {
-    fill(first_row, rows, 0, width, source, width, 1);
-  }
+  // The same from a [width, rows] matrix.
   void fill_transposed(Index first_row, Index rows, Index width, const T* source) {
-    fill(first_row, rows, 0, width, source, 1, rows);
+    for (Index v = 0; v < vectors; ++v) {
+      Vec<T>* target = column(v) + first_row * kPanel;
+      const Index lanes = smaller(kLanes<T>, width - v * kLanes<T>);
+      for (Index k = 0; lanes < kLanes<T> && k < rows; ++k) target[k * kPanel] = Vec<T>{};
+      transpose(reinterpret_cast<T*>(target), kPanel * kLanes<T>, source + v * kLanes<T> * rows,
+                rows, lanes, rows);
+    }
   }
 
   // Row k of this column of vectors is at index k * kPanel.
@@ -148,24 +148,19 @@ void multiply(const Product<T>& p, Index rows) {
   }
 }
 
-// An [inputs + 1, blocks * width] parameter, with each block of columns padded to whole vectors.
-// It is copied on every call, which costs about one step: a cached copy could go stale unseen.
+// An [inputs + 1, width] parameter, whose last row is the bias. It is copied on every call, which
+// costs about one step: a cached copy could go stale unseen.
 template <class T>
 struct Affine {
-  Affine(const T* source, Index inputs, Index blocks, Index width)
-      : padded(padded_width<T>(width)), weights(inputs, blocks * padded), bias(1, blocks * padded) {
-    for (Index block = 0; block < blocks; ++block) {
-      const T* columns = source + block * width;
-      weights.fill(0, inputs, block * vectors_for<T>(width), width, columns, blocks * width, 1);
-      std::memcpy(bias[0] + block * padded, columns + inputs * blocks * width, width * sizeof(T));
-    }
+  Affine(const T* source, Index inputs, Index width) : weights(inputs, width), bias(1, width) {
+    weights.fill_rows(0, inputs, width, source);
+    copy(bias[0], source + inputs * width, width);
   }
 
   void apply(Rows<T> out, Rows<T> in, Index rows) const {
     multiply<T>({out, bias.repeated(), in, weights}, rows);
   }
 
-  const Index padded;
   Packed<T> weights;
   const RowBuffer<T> bias;
 };

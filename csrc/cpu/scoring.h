@@ -16,35 +16,44 @@ void score_group(const Scoring<T>& p, Index index, const RowGroup& group) {
 
   // A row of `state` is [x; h], which is the encoder's whole input.
   const RowBuffer<T> state(group.size, D + padded), cell(group.size, padded);
-  const RowBuffer<T> gates(group.size, 4 * padded), output(group.size, D);
+  const RowBuffer<T> gates(group.size, gates_width<T>(H));
   const Rows<T> hidden = state.from_column(D);
 
   // Encode. A finished row keeps its state for the decoder.
   {
-    const Affine<T> encoder(autoencoder.encoder, D + H, 4, H);
+    const Affine<T> encoder(autoencoder.encoder, D + H, 4 * H);
     for (Index t = 0; t < group.length[0]; ++t) {
       const Index rows = group.running_at(t);
       for (Index r = 0; r < rows; ++r) copy(state[r], input(r, t), D);
       encoder.apply(gates, state, rows);
-      lstm_cell<T>(gates, cell, hidden, rows, padded);
+      lstm_cell<T, false>(gates, cell, hidden, rows, H, nullptr);
     }
   }
 
-  // Decode, adding up each step's error as it appears.
-  const Affine<T> decoder(autoencoder.decoder, H, 4, H), readout(autoencoder.readout, H, 1, D);
+  // Decode. With few rows, the states of several steps wait, so that the readout has a full tile.
+  const Affine<T> decoder(autoencoder.decoder, H, 4 * H), readout(autoencoder.readout, H, D);
+  const Index waiting = ceil_div(2 * kTileRows, group.size);
+  const RowBuffer<T> decoded(waiting * group.size, H), output(waiting * group.size, D);
   double total[RowGroup::kCapacity] = {};
-  for (Index t = 0; t < group.length[0]; ++t) {
-    const Index rows = group.running_at(t);
-    decoder.apply(gates, hidden, rows);
-    lstm_cell<T>(gates, cell, hidden, rows, padded);
-    readout.apply(output, hidden, rows);
-    for (Index r = 0; r < rows; ++r) {
-      Vec<T> squares{};
-      for (Index u = 0; u < D; u += kLanes<T>) {
-        const Vec<T> difference = load(output[r] + u) - load_part(input(r, t), u, D);
-        squares += difference * difference;
+  Rows<T> latest = hidden;
+  for (Index first = 0; first < group.length[0]; first += waiting) {
+    const Index end = smaller(first + waiting, group.length[0]);
+    Index count = 0;
+    for (Index t = first; t < end; count += group.running_at(t++)) {
+      decoder.apply(gates, latest, group.running_at(t));
+      latest = decoded.from_row(count);
+      lstm_cell<T, false>(gates, cell, latest, group.running_at(t), H, nullptr);
+    }
+    readout.apply(output, decoded, count);
+    for (Index t = first, row = 0; t < end; ++t) {
+      for (Index r = 0, rows = group.running_at(t); r < rows; ++r, ++row) {
+        Vec<T> squares{};
+        for (Index u = 0; u < D; u += kLanes<T>) {
+          const Vec<T> difference = load(output[row] + u) - load_part(input(r, t), u, D);
+          squares += difference * difference;
+        }
+        total[r] += sum_lanes<T>(squares);
       }
-      total[r] += sum_lanes<T>(squares);
     }
   }
 

@@ -99,10 +99,7 @@ void weight_gradients(const WeightGradients<T>& p, int threads) {
       for (Index i = 0; i < f.size; ++i)
         copy(f.gradient + i * f.input_stride, sums[first + i], p.width);
     } else {
-      for (Index u = 0; u < p.width; ++u) {
-        T* target = f.gradient + u * f.output_stride;
-        for (Index i = 0; i < f.size; ++i) target[i * f.input_stride] = sums[first + i][u];
-      }
+      transpose(f.gradient, f.output_stride, sums[first], sums.stride, f.size, p.width);
     }
     first += f.size;
   }

@@ -21,16 +21,18 @@ def check_tensors(*arguments: tuple[str, Any, str]) -> dict[str, int]:
     """
     first_name, first, _ = arguments[0]
     sizes: dict[str, int] = {}
+    check_dense(first_name, first)
+    check_same_kind(first_name, first, first_name, first)
+    dtype, device = first.dtype, first.device
     for name, value, letters in arguments:
         check_dense(name, value)
-        check_same_kind(name, value, first_name, first)
+        if value.dtype != dtype or value.device != device:
+            check_same_kind(name, value, first_name, first)
         shape = value.shape
         if len(shape) != len(letters):
             raise ValueError(f"{name} must have shape [{', '.join(letters)}], got {list(shape)}")
         for letter, size in zip(letters, shape, strict=True):
-            if letter not in sizes:
-                sizes[letter] = size
-            elif sizes[letter] != size:
+            if sizes.setdefault(letter, size) != size:
                 source = next(other for other, _, theirs in arguments if letter in theirs)
                 raise ValueError(
                     f"{name} must have shape [{', '.join(letters)}] with {letter} = "

@@ -89,8 +89,8 @@ def cuda_serves(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[
 
 def launch(kernel: str, like: Tensor, *arguments: Any) -> None:
     """Runs `kernel` for the dtype and device of `like`."""
-    if is_cuda(like.device):
-        with cuda_target(like.device) as target:
+    if is_cuda(device := like.device):
+        with cuda_target(device) as target:
             _function(cuda, like.dtype, kernel)(target, *arguments)
     else:
         _function(module.cpu, like.dtype, kernel)(torch.get_num_threads(), *arguments)
