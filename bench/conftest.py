@@ -89,7 +89,7 @@ def race(record, device, targets):
     def run(work, ours, baselines, scales=None):
         own, theirs, ratios = [], defaultdict(list), defaultdict(list)
         for _ in range(ROUNDS):
-            own.append(seconds(ours, "native"))
+            own.append(seconds(ours, "auto"))
             for name in targets:
                 taken = (scales or {}).get(name, 1) * seconds(baselines.get(name, ours), "torch")
                 theirs[name].append(taken)

@@ -2,7 +2,6 @@
 
 import functools
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,103 +12,93 @@ from fastcl.data.downloads import locate
 from fastcl.metrics import evaluate
 from fastcl.strategies import GEM
 
-TRAINER, PLUGIN = "Avalanche", "its plugin alone"
+TASKS, MEMORY, SETUP = 20, 256, SETUPS["gem"]
+SAMPLED = {"sample_size": 64, "refresh_every": 3}
+# As installed, NumPy's threads fight torch's for the cores. The targets are against the better.
+TUNED, AS_INSTALLED = "Avalanche, NumPy on 1 thread", "Avalanche as installed"
 CASES = {
     "cpu": [
-        ({"tasks": 20, "memory": 256}, {TRAINER: 2, PLUGIN: None}),
-        (
-            {"tasks": 20, "memory": 256, "sample_size": 64, "refresh_every": 3},
-            {TRAINER: 5, PLUGIN: None},
-        ),
+        ({"tasks": TASKS, "memory": MEMORY}, {TUNED: 2, AS_INSTALLED: None}),
+        (SAMPLED, {TUNED: 5, AS_INSTALLED: None}),
     ]
 }
-SETUP = SETUPS["gem"]
 
 
-@functools.cache
-def pixels(data):
-    folder = locate("mnist", ["train-images?idx3-ubyte*"], data).parent
-    return [read_split(folder, name, standardise=False) for name in ("train", "t10k")]
-
-
-def plain_mlp():
-    network = Mlp(SETUP)
-    return nn.Sequential(*network.trunk, network.head.heads[0])
-
-
-def by_fastcl(model, optimizer, tasks, memory, **options):
-    gem = GEM(model, memory, margin=0.5, ridge=1e-3, **options)
+def by_fastcl(model, optimizer, tasks, **options):
+    gem = GEM(model, MEMORY, margin=0.5, ridge=1e-3, **options)
     for task in tasks:
         for batch in shuffled(task, SETUP.batch_size):
             gem.step(batch, optimizer)
         gem.end_task([task])
+        yield
 
 
-def by_trainer(model, optimizer, tasks, memory):
-    """Avalanche as its manual uses it, with no logging."""
+def by_avalanche(model, optimizer, tasks, numpy_threads=None):
     from avalanche import benchmarks, training
     from avalanche.benchmarks.utils import _make_taskaware_tensor_classification_dataset as wrap
+    from threadpoolctl import ThreadpoolController
 
+    blas = ThreadpoolController().select(internal_api="openblas")
     datasets = [wrap(*task, task_labels=0) for task in tasks]
     trainer = training.GEM(
         model=model,
         optimizer=optimizer,
         criterion=nn.CrossEntropyLoss(),
-        patterns_per_exp=memory,
+        patterns_per_exp=MEMORY,
         memory_strength=0.5,
         train_mb_size=SETUP.batch_size,
         evaluator=None,
     )
     for experience in benchmarks.benchmark_from_datasets(train=datasets).train_stream:
-        trainer.train(experience)
+        with blas.limit(limits=numpy_threads):
+            trainer.train(experience)
+        yield
 
 
-def by_plugin(model, optimizer, tasks, memory):
-    """Its GEM plugin in our bare loop, which spares it the cost of its trainer and data sets."""
-    from avalanche.training.plugins import GEMPlugin
-
-    plugin, loss = GEMPlugin(memory, 0.5), nn.CrossEntropyLoss()
-    strategy = SimpleNamespace(model=model, optimizer=optimizer, device="cpu", _criterion=loss)
-    for index, task in enumerate(tasks):
-        strategy.clock = SimpleNamespace(train_exp_counter=index)
-        for x, y in shuffled(task, SETUP.batch_size):
-            plugin.before_training_iteration(strategy)
-            optimizer.zero_grad()
-            loss(model(x), y).backward()
-            plugin.after_backward(strategy)
-            optimizer.step()
-        dataset = torch.utils.data.TensorDataset(*task, torch.zeros_like(task[1]))
-        plugin.update_memory(dataset, index, SETUP.batch_size)
+TRAINERS = {
+    "exact": by_fastcl,
+    "sampled": functools.partial(by_fastcl, **SAMPLED),
+    TUNED: functools.partial(by_avalanche, numpy_threads=1),
+    AS_INSTALLED: by_avalanche,
+}
 
 
 @functools.cache
-def run(data, train, tasks, memory, **options):
-    """The seconds of training, and the final mean accuracy."""
-    torch.manual_seed(0)
-    model, (whole, test) = plain_mlp(), pixels(data)
-    subsets = (torch.randperm(len(whole[0]))[: SETUP.examples] for _ in range(tasks))
-    stream = [
-        task_data(SETUP, [v[rows] for v in whole], i, 0)[::2] for i, rows in enumerate(subsets)
+def outcomes(data):
+    """Each trainer's seconds and final mean accuracy. They take turns, a task at a time."""
+    folder = locate("mnist", ["train-images?idx3-ubyte*"], data).parent
+    train, test = (read_split(folder, name, standardise=False) for name in ("train", "t10k"))
+    subsets = [torch.randperm(len(train[0]))[: SETUP.examples] for _ in range(TASKS)]
+    tasks = [
+        task_data(SETUP, [v[rows] for v in train], i, 0)[::2] for i, rows in enumerate(subsets)
     ]
-    optimizer = torch.optim.SGD(model.parameters(), SETUP.learning_rate)
-    start = time.perf_counter()
-    # NumPy's threads would fight torch's for the cores, which makes Avalanche far slower.
-    with pytest.importorskip("threadpoolctl").threadpool_limits(
-        {"libscipy_openblas": 1, "libopenblas": 1}
-    ):
-        train(model, optimizer, stream, memory, **options)
-    seconds = time.perf_counter() - start
-    scores = [evaluate(model, [task_data(SETUP, test, i, 0)[::2]]) for i in range(tasks)]
-    return seconds, sum(scores) / tasks
+
+    models, runs, seconds = {}, {}, dict.fromkeys(TRAINERS, 0)
+    for name, trainer in TRAINERS.items():
+        torch.manual_seed(0)
+        network = Mlp(SETUP)
+        model = models[name] = nn.Sequential(*network.trunk, network.head.heads[0])
+        runs[name] = trainer(model, torch.optim.SGD(model.parameters(), SETUP.learning_rate), tasks)
+    for _ in tasks:
+        for name, run in runs.items():
+            time.sleep(0.2)  # Lets the last trainer's threads stop spinning.
+            start = time.perf_counter()
+            next(run)
+            seconds[name] += time.perf_counter() - start
+
+    def accuracy(model):
+        return (
+            sum(evaluate(model, [task_data(SETUP, test, i, 0)[::2]]) for i in range(TASKS)) / TASKS
+        )
+
+    return {name: (seconds[name], accuracy(model)) for name, model in models.items()}
 
 
 def test_permutations(record, request, shape, targets):
     pytest.importorskip("avalanche", reason="make bench runs this in Avalanche's environment")
-    data = request.config.getoption("data")
-    ours = run(data, by_fastcl, **shape)
+    results = outcomes(request.config.getoption("data"))
     for name in targets:
-        train = by_trainer if name == TRAINER else by_plugin
-        theirs = run(data, train, shape["tasks"], shape["memory"])
-        seconds, accuracies = zip(ours, theirs, strict=True)
+        ours = results["sampled" if shape == SAMPLED else "exact"]
+        seconds, accuracies = zip(ours, results[name], strict=True)
         notes = [f"{accuracy:.1%} right" for accuracy in accuracies]
         record("GEM on MNIST", name, seconds, seconds[1] / seconds[0], notes)

@@ -2,21 +2,40 @@
 
 A kernel first copies its weights into its own layout, which few steps cannot repay. It then gives
 each thread whole batch rows, so with few rows and weights that outgrow the cache, every thread
-reads all weights where torch would share them out.
+reads all weights where torch would share them out. And where products dominate, it cannot keep up
+if FASTCL_CPU holds it to narrower vectors than torch uses.
 """
 
+import math
+
+import torch
 from torch import Tensor
 
+from fastcl.ops import _extension
 from fastcl.ops._library import is_eager
 
 _CACHE_BYTES = 2**21
 _FEW_ROWS = 8
 
 
+def _most_weights() -> float:
+    widths = {"avx2": 1, "avx512": 2}
+    ours = _extension.module.cpu.instruction_set() if _extension.module else ""
+    is_narrower = widths.get(ours, 0) < widths.get(
+        torch.backends.cpu.get_cpu_capability().lower(), 0
+    )
+    return 2**17 if is_narrower else math.inf
+
+
+_MOST_WEIGHTS = _most_weights()
+
+
 def lmn_pays(x: Tensor, H: int, M: int, is_training: bool) -> bool:
     if not is_eager():  # A compiled twin would unroll its loop.
         return True
     (B, T, _), weights = x.shape, M * (2 * H + M)
+    if weights > _MOST_WEIGHTS:
+        return False
     is_short = min(16, weights / 2**15) > T
     if is_training:
         return not is_short
@@ -24,8 +43,11 @@ def lmn_pays(x: Tensor, H: int, M: int, is_training: bool) -> bool:
 
 
 def lstm_pays(x: Tensor, H: int) -> bool:
-    """Its twin copies the weights too, so only long sequences can lose."""
-    return not is_eager() or x.shape[1] < 32 or not _starves(x, 4 * H * H)
+    if not is_eager():  # Its twin would break the graph.
+        return True
+    # That twin copies the weights too, so only long sequences can starve.
+    weights = 4 * H * H
+    return weights <= _MOST_WEIGHTS and (x.shape[1] < 32 or not _starves(x, weights))
 
 
 def _starves(x: Tensor, weights: int) -> bool:

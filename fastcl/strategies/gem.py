@@ -50,6 +50,7 @@ class GEM(EpisodicStrategy):
         )
         self._whole: list[_Reference] = []
         self._is_perceptron: bool | None = None  # found out anew for each task
+        self._joined: dict[range, Samples] = {}
 
     def before_step(self) -> None:
         if self._memories:
@@ -64,11 +65,13 @@ class GEM(EpisodicStrategy):
         ]
         for first in range(0, len(rows), _TASKS_AT_ONCE):
             part = slice(first, first + _TASKS_AT_ONCE)
-            if not self._fill_at_once(layout, references[part], rows[part]):
+            if not self._fill_at_once(layout, tasks[part], references[part], rows[part]):
                 for row, reference in zip(rows[part], references[part], strict=True):
                     layout.fill_with_gradient(row, self._shares_of_loss(*reference))
 
-    def _fill_at_once(self, layout: FlatLayout, references: list[_Reference], rows: Tensor) -> bool:
+    def _fill_at_once(
+        self, layout: FlatLayout, tasks: range, references: list[_Reference], rows: Tensor
+    ) -> bool:
         """Takes one pass for all rows if the model is a plain perceptron, and says if it did."""
         if self._is_perceptron is False or self._loss is not default_loss or len(rows) < 2:
             return False
@@ -86,15 +89,23 @@ class GEM(EpisodicStrategy):
         # Any other model must never see a larger batch, or one that mixes tasks.
         if self._is_perceptron is None and run(chunks[0])[2] is None:
             return False
-        logits, y, layers = run(Samples.join(chunks))
+        logits, y, layers = run(self._join(tasks, chunks))
         if layers is not None:
             shares = logits.new_tensor([chunks[0].size / total for _, total in references])
             fill_rows(rows, layout, layers, logits, y, shares)
         return layers is not None
 
+    def _join(self, tasks: range, chunks: list[Samples]) -> Samples:
+        """Exact GEM joins the same samples at every step, so it keeps them joined."""
+        if self.sample_size or self._projector.refresh_every > 1:
+            return Samples.join(chunks)
+        if tasks not in self._joined:
+            self._joined[tasks] = Samples.join(chunks)
+        return self._joined[tasks]
+
     def _set_memories(self, memories: list[TaskMemory]) -> None:
         self._whole = [(self._in_chunks(memory.groups), memory.size) for memory in memories]
-        self._is_perceptron = None
+        self._is_perceptron, self._joined = None, {}
         super()._set_memories(memories)
 
     def _state(self) -> dict[str, Any]:
