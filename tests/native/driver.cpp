@@ -16,9 +16,9 @@ class Arrays {
   const T* input(Index size, double scale = 1) {
     std::vector<T>& values = inputs_.emplace_back(size);
     for (T& value : values) {
-++count_;
-value = T(scale * std::sin(count_ * count_ % 10007));
-}
+      ++count_;
+      value = T(scale * std::sin(count_ * count_ % 10007));
+    }
     return values.data();
   }
 
@@ -45,24 +45,47 @@ void run_all() {
   const T* x = a.input(B * S * D);
   const Strided<T> incoming{a.input(B * S * H), S * H, H, 1};
 
-  const LmnProblem<T> lmn{B, S, H, M, lengths, a.input(H * M, .2), a.input(M * H, .2), a.input(M * M, .2)};
-  const LmnForward<T> forward{lmn, {x, D}, a.input(H * D), a.input(H), a.input(M), a.input(B * M),
-                              a.output(B * S * H), a.output(B * S * M), a.output(B * M)};
+  const LmnProblem<T> lmn{
+      B, S, H, M, lengths, a.input(H * M, .2), a.input(M * H, .2), a.input(M * M, .2)};
+  const LmnForward<T> forward{lmn,
+                              {x, D},
+                              a.input(H * D),
+                              a.input(H),
+                              a.input(M),
+                              a.input(B * M),
+                              a.output(B * S * H),
+                              a.output(B * S * M),
+                              a.output(B * M)};
   kernels.lmn_forward(forward, 1);
-  const LmnBackward<T> backward{lmn, forward.hidden, incoming, incoming, a.input(B * M),
-                                a.output(B * S * H), a.output(B * S * M), a.output(B * M)};
+  const LmnBackward<T> backward{lmn,
+                                forward.hidden,
+                                incoming,
+                                incoming,
+                                a.input(B * M),
+                                a.output(B * S * H),
+                                a.output(B * S * M),
+                                a.output(B * M)};
   kernels.lmn_backward(backward, 1);
   const Factor<T> current{x, D, false, nullptr, a.output(D * H), 1, D};
   const Factor<T> previous{forward.memory, M, true, forward.m0, a.output(M * H), H, 1};
-  kernels.weight_gradients({B, S, H, lengths, backward.delta_hidden, {current, previous}, a.output(H)}, 1);
+  kernels.weight_gradients(
+      {B, S, H, lengths, backward.delta_hidden, {current, previous}, a.output(H)}, 1);
 
   const LstmProblem<T> lstm{B, S, H, lengths, a.input(B * H)};
   const T* weight = a.input((D + H + 1) * 4 * H, .3);
-  const LstmForward<T> cell{lstm, {x, D}, weight, a.input(B * H), a.output(B * S * H), a.output(B * H),
-                            a.output(B * H), a.output(B * S * 4 * H), a.output(B * S * H)};
+  const LstmForward<T> cell{lstm,
+                            {x, D},
+                            weight,
+                            a.input(B * H),
+                            a.output(B * S * H),
+                            a.output(B * H),
+                            a.output(B * H),
+                            a.output(B * S * 4 * H),
+                            a.output(B * S * H)};
   kernels.lstm_forward(cell, 1);
   kernels.lstm_backward({lstm, weight + D * 4 * H, cell.gates, cell.cells, incoming, a.input(B * H),
-                         a.input(B * H), a.output(B * S * 4 * H), a.output(B * H), a.output(B * H)}, 1);
+                         a.input(B * H), a.output(B * S * 4 * H), a.output(B * H), a.output(B * H)},
+                        1);
 
   const Autoencoder<T> autoencoder{weight, a.input((H + 1) * 4 * H, .3), a.input((H + 1) * D), H};
   kernels.score({B, S, D, 1, lengths, x, &autoencoder, a.output(B)}, 1);
