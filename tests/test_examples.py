@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from strategy_cases import same_bits
 
@@ -32,6 +33,7 @@ def test_lightning_trainer():
     assert figures("lightning_trainer.py")[0] > 0.95
 
 
+@pytest.mark.deep
 def test_distributed_resumes_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launcher, last = [*TORCHRUN, *ON_LOOPBACK], "task2-rank1.pt"

@@ -105,6 +105,7 @@ def test_resumes_from_a_checkpoint(tmp_path):
     assert_same_weights(resumed_run(tmp_path, "si"), unbroken_run("si"))
 
 
+@pytest.mark.deep
 def test_two_processes_resume_and_equal_one(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     variables = {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
