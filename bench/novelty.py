@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from sklearn.metrics import roc_auc_score
 
-from fastcl.experiments.plan import Plan
-from fastcl.experiments.runner import run_method
+from fastcl.experiments.running.job import run_method
+from fastcl.experiments.running.plan import Plan
 from fastcl.nn.gim import GATES
 
 

@@ -1,6 +1,6 @@
 import torch
 
-from fastcl.experiments import sources
+from fastcl.experiments.scenarios import sources
 from fastcl.nn import GIM
 
 CASES = {"cpu": [({"task": 3, "B": 32, "H=M": 64}, {"torch backend": 5})]}

@@ -1,5 +1,5 @@
 import sys
 
-from fastcl.experiments.cli import main
+from fastcl.cli import main
 
 sys.exit(main())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Samples, map_leaves
+from fastcl._precision import HALVES
 from fastcl._wrappers import may_be_compiled, parameters_by_name
-from fastcl.ops._precision import HALVES
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import importlib
 import inspect
 from pathlib import Path
 
-from fastcl.experiments import cli
+from fastcl import cli
 from fastcl.experiments.methods import METHODS
 from fastcl.experiments.scenarios import SCENARIOS
 

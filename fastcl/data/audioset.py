@@ -6,11 +6,11 @@ from pathlib import PurePosixPath
 import numpy as np
 import torch
 
+from fastcl._checks import checked_labels
 from fastcl.data._files import AnyPath, members, reading
 from fastcl.data._tfrecord import sequence_examples
 from fastcl.data.samples import DataError, LabelledData
 from fastcl.data.sequences import Sequences
-from fastcl.ops._checks import checked_labels
 
 _FEATURES = 128
 _SPLITS = {"bal_train": "train", "unbal_train": "train", "eval": "test"}

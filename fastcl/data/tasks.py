@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
+from fastcl._checks import checked_count
 from fastcl.data.samples import DataError, SampleSet
-from fastcl.ops._checks import checked_count
 
 
 class ClassSubset(Subset[Any]):

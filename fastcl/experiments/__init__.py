@@ -1,9 +1,9 @@
 """Scenarios, recipes, the runner, reports and the command line."""
 
-from fastcl.experiments.experiment import run_experiment
+from fastcl.estimators.saved_model import SavedModel, load_model
 from fastcl.experiments.recipe import SettingError
 from fastcl.experiments.results import Results, Run, load_results
-from fastcl.experiments.saved_model import SavedModel, load_model
+from fastcl.experiments.running.experiment import run_experiment
 
 __all__ = [
     "Results",

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastcl.data import DataError
 from fastcl.data._files import LARGEST_MEMBER, check_size, one_line, reading
-from fastcl.experiments.storage import check_format, write_text
+from fastcl.data.storage import check_format, write_text
 
 RESULTS_FORMAT = 1
 RESULTS_FILE = "results.json"

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from fastcl._checks import check_per_sample, check_sequences, checked_count
+from fastcl._precision import narrowed, without_autocast
 from fastcl._ranks import Ranks
 from fastcl.nn._growing import GrowingModule
 from fastcl.nn._moments import moments
 from fastcl.nn._reservoir import RandomFeatures, random_weights
 from fastcl.nn.gate import Gate
-from fastcl.ops._checks import check_per_sample, check_sequences, checked_count
 from fastcl.ops._lengths import checked_lengths, real_steps
-from fastcl.ops._precision import narrowed, without_autocast
 
 Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
 

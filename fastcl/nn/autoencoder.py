@@ -5,10 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fastcl._checks import check_sequences, checked_count
+from fastcl._precision import narrowed, widened
 from fastcl.nn.lstm import initialise_lstm
-from fastcl.ops._checks import check_sequences, checked_count
 from fastcl.ops._lengths import checked_lengths, real_steps
-from fastcl.ops._precision import narrowed, widened
 from fastcl.ops._scoring import mean_squared_error, reconstruct
 
 

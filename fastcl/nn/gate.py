@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from fastcl._checks import check_per_sample
+from fastcl._precision import widened
 from fastcl.nn.autoencoder import LSTMAutoencoder
-from fastcl.ops._checks import check_per_sample
-from fastcl.ops._precision import widened
 from fastcl.ops._scoring import score
 
 _SHARPNESS = 10.0  # From the log of an autoencoder's error to log-odds.

@@ -9,12 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fastcl.nn._growing import GrowingModule, freeze
-from fastcl.nn.analytic import AnalyticGate
-from fastcl.nn.autoencoder import LSTMAutoencoder
-from fastcl.nn.gate import AutoencoderGate
-from fastcl.nn.progressive import ProgressiveRNN
-from fastcl.ops._checks import (
+from fastcl._checks import (
     check_choice,
     check_per_sample,
     checked_count,
@@ -23,8 +18,13 @@ from fastcl.ops._checks import (
     checked_non_negative,
     tasks_in,
 )
+from fastcl._precision import narrowed, widened
+from fastcl.nn._growing import GrowingModule, freeze
+from fastcl.nn.analytic import AnalyticGate
+from fastcl.nn.autoencoder import LSTMAutoencoder
+from fastcl.nn.gate import AutoencoderGate
+from fastcl.nn.progressive import ProgressiveRNN
 from fastcl.ops._library import is_eager
-from fastcl.ops._precision import narrowed, widened
 
 GATES = ("autoencoder", "analytic")
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcl._checks import check_dense, checked_count, checked_labels, tasks_in
 from fastcl.nn._growing import GrowingModule
-from fastcl.ops._checks import check_dense, checked_count, checked_labels, tasks_in
 
 
 class MultiHeadClassifier(GrowingModule):

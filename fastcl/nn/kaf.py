@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from fastcl.ops._checks import (
+from fastcl._checks import (
     check_choice,
     check_dense,
     checked_count,
     checked_integer,
     checked_positive,
 )
-from fastcl.ops._precision import narrowed, widened, without_autocast
+from fastcl._precision import narrowed, widened, without_autocast
 
 
 class KAF(nn.Module):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from fastcl._checks import checked_count
+from fastcl._precision import widened, without_autocast
 from fastcl.ops import lmn
-from fastcl.ops._checks import checked_count
-from fastcl.ops._precision import widened, without_autocast
 
 
 class LMN(nn.Module):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from fastcl.ops._checks import check_sequences, checked_count
+from fastcl._checks import check_sequences, checked_count
+from fastcl._precision import narrowed, widened, without_autocast
 from fastcl.ops._lengths import checked_lengths
 from fastcl.ops._lstm import lstm
-from fastcl.ops._precision import narrowed, widened, without_autocast
 
 
 class LSTM(nn.Module):

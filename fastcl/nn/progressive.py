@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcl._checks import check_choice, check_sequences, checked_count, checked_index
 from fastcl.nn._growing import GrowingModule, freeze
 from fastcl.nn.lmn import LMN
 from fastcl.nn.lstm import LSTM
-from fastcl.ops._checks import check_choice, check_sequences, checked_count, checked_index
 from fastcl.ops._lengths import checked_lengths, real_steps
 
 

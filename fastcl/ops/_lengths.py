@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastcl.ops._checks import check_per_sample
+from fastcl._checks import check_per_sample
 from fastcl.ops._library import define
 
 

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from fastcl._checks import check_tensors
+from fastcl._precision import narrowed, widened, without_autocast
 from fastcl.ops import _extension
 from fastcl.ops._autograd import eager_form, first_order_only
 from fastcl.ops._backend import use_kernel
-from fastcl.ops._checks import check_tensors
 from fastcl.ops._extension import addresses, contiguous, launch, strided
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, clean_padding, last_step
 from fastcl.ops._library import define, is_eager
 from fastcl.ops._payoff import lmn_pays
-from fastcl.ops._precision import narrowed, widened, without_autocast
 from fastcl.ops._weight_gradients import linear_gradients
 
 Triple = tuple[Tensor, Tensor, Tensor]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcl._precision import without_autocast
 from fastcl.ops import _extension
 from fastcl.ops._autograd import eager_form, first_order_only
 from fastcl.ops._backend import use_kernel
@@ -17,7 +18,6 @@ from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._library import define, is_eager
 from fastcl.ops._lstm_twin import lstm_twin
 from fastcl.ops._payoff import lstm_pays
-from fastcl.ops._precision import without_autocast
 from fastcl.ops._weight_gradients import stacked_gradient
 
 Results = tuple[Tensor, ...]

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from fastcl._checks import check_tensors, checked_non_negative
+from fastcl._precision import narrowed, widened
 from fastcl.ops import _extension
 from fastcl.ops._backend import use_kernel
-from fastcl.ops._checks import check_tensors, checked_non_negative
 from fastcl.ops._dual import solve_dual
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._library import define
-from fastcl.ops._precision import narrowed, widened
 
 _CHUNK_ELEMENTS = 1 << 18  # The twin widens this much to float64 at a time, which stays in cache.
 

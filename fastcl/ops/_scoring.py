@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from fastcl._checks import check_same_kind, check_sequences
+from fastcl._precision import HALVES, narrowed, widened, without_autocast
 from fastcl.ops._backend import use_kernel
-from fastcl.ops._checks import check_same_kind, check_sequences
 from fastcl.ops._choice import current_backend
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._guard import MakeInput, trial_of
@@ -20,7 +21,6 @@ from fastcl.ops._lengths import checked_lengths, real_steps
 from fastcl.ops._library import are_plain, define, is_eager
 from fastcl.ops._lstm import lstm
 from fastcl.ops._lstm_twin import lstm_twin
-from fastcl.ops._precision import HALVES, narrowed, widened, without_autocast
 
 
 def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Tensor:

@@ -7,11 +7,11 @@ Plain calls on the CPU take one kernel, which skips padding. Others take torch's
 import torch
 from torch import Tensor
 
+from fastcl._precision import without_autocast
 from fastcl.ops import _extension
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._lengths import real_steps
 from fastcl.ops._library import are_plain, is_eager
-from fastcl.ops._precision import without_autocast
 
 
 def linear_gradients(

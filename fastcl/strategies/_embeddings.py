@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Forward, Samples
+from fastcl._precision import widened
 from fastcl._wrappers import plain_name
-from fastcl.ops._precision import widened
 
 # Below this share of its stored length, an embedding counts as having collapsed to zero.
 _COLLAPSED = 1e-3

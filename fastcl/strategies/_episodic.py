@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Batch, Samples
+from fastcl._checks import checked_count
 from fastcl._model import dtype_of, placed, trainable
+from fastcl._precision import FLOATS
 from fastcl._wrappers import distributed_wrapper
-from fastcl.ops._checks import checked_count
-from fastcl.ops._precision import FLOATS
 from fastcl.strategies._memory import Collate, TaskMemory, in_chunks
 from fastcl.strategies.base import Options, Strategy, checked_callable
 

@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fastcl._batches import Batch, Forward, Samples, samples_of
 from fastcl._model import extra_pass, placed, trainable
-from fastcl.ops._precision import widened
+from fastcl._precision import widened
 from fastcl.strategies._parameters import ByName, wide_dtype
 
 # Pairs of values and weights. Each pair's weighted sum over one sample gives a gradient to square.

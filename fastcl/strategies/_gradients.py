@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from fastcl.ops._precision import HALVES
+from fastcl._precision import HALVES
 
 
 def require_gradients(parameters: Iterable[Tensor]) -> None:

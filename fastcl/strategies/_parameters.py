@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl.ops._precision import HALVES
+from fastcl._precision import HALVES
 
 ByName = dict[str, Tensor]
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcl._checks import checked_count, checked_integer, checked_non_negative
 from fastcl._model import extra_pass, trainable
+from fastcl._precision import without_autocast
 from fastcl._ranks import Ranks
 from fastcl.ops import gem_project
-from fastcl.ops._checks import checked_count, checked_integer, checked_non_negative
-from fastcl.ops._precision import without_autocast
 from fastcl.strategies._gradients import FlatLayout
 
 # Writes this rank's part of the gradient of each constraint in the range, into as many rows.

@@ -4,7 +4,7 @@ from typing import Unpack
 
 from torch import Tensor, nn
 
-from fastcl.ops._checks import checked_count
+from fastcl._checks import checked_count
 from fastcl.strategies._episodic import MemoryOptions, PooledStrategy
 from fastcl.strategies._gradients import FlatLayout
 from fastcl.strategies._projecting import Projector

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Batch, Forward, default_forward, default_loss
+from fastcl._checks import checked_integer
 from fastcl._model import device_of
+from fastcl._precision import without_autocast
 from fastcl._ranks import Ranks
 from fastcl._wrappers import check_supported, distributed_wrapper, parameters_by_name, unwrapped
-from fastcl.ops._checks import checked_integer
-from fastcl.ops._precision import without_autocast
 from fastcl.strategies._parameters import fits_within
 
 STATE_FORMAT = 1

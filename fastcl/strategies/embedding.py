@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fastcl._batches import Batch, Samples
+from fastcl._checks import check_choice, checked_count, checked_non_negative
 from fastcl._model import device_of, extra_pass, trainable
 from fastcl._wrappers import parameters_by_name
-from fastcl.ops._checks import check_choice, checked_count, checked_non_negative
 from fastcl.strategies._embeddings import cosine_distances, embed, layers_named
 from fastcl.strategies._episodic import EpisodicStrategy, MemoryOptions
 from fastcl.strategies._gradients import FlatLayout

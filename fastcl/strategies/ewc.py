@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Batch, Samples, default_loss, require_samples
-from fastcl.ops._checks import check_choice, checked_count, checked_non_negative
-from fastcl.ops._precision import widened
+from fastcl._checks import check_choice, checked_count, checked_non_negative
+from fastcl._precision import widened
 from fastcl.strategies._fisher import Objectives, sum_squared_gradients
 from fastcl.strategies._memory import TaskMemory, in_chunks
 from fastcl.strategies._parameters import ByName, cloned, copy_of

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Samples, default_loss
-from fastcl.ops._checks import checked_count
+from fastcl._checks import checked_count
 from fastcl.strategies._episodic import EpisodicStrategy, MemoryOptions
 from fastcl.strategies._gradients import FlatLayout
 from fastcl.strategies._memory import TaskMemory

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastcl._batches import Batch, Samples
+from fastcl._checks import checked_count
 from fastcl._model import extra_pass, side_pass
-from fastcl.ops._checks import checked_count
 from fastcl.strategies._episodic import MemoryOptions, PooledStrategy
 from fastcl.strategies._memory import TaskMemory
 from fastcl.strategies._once import OncePerStep

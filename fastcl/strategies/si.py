@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Batch
+from fastcl._checks import checked_non_negative, checked_positive
 from fastcl._model import trainable
-from fastcl.ops._checks import checked_non_negative, checked_positive
 from fastcl.strategies._gradients import require_gradients
 from fastcl.strategies._parameters import ByName, cloned, copy_of, following
 from fastcl.strategies._quadratic import Springs

@@ -4,7 +4,7 @@ from emulation import SMALL, WITHOUT_KERNEL_IMAGE, emulated
 from helpers import assert_near
 
 import fastcl
-from fastcl.experiments import info
+from fastcl import _installation
 from fastcl.nn import LMN, AutoencoderGate, LSTMAutoencoder
 from fastcl.ops import _backend, _extension, _guard, gem_project
 
@@ -117,6 +117,6 @@ def test_first_use_in_any_mode(inside):
 )
 @pytest.mark.filterwarnings("ignore:fastcl's lmn kernel")
 def test_info_shows_the_outcome(monkeypatch, device, outcome):
-    monkeypatch.setattr(info, "_gpus", lambda: {torch.device("cpu"): "Some GPU"})
+    monkeypatch.setattr(_installation, "_gpus", lambda: {torch.device("cpu"): "Some GPU"})
     with emulated(device):
-        assert outcome in info.describe_installation()["cpu"]
+        assert outcome in _installation.describe_installation()["cpu"]

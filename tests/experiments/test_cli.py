@@ -6,7 +6,7 @@ import pytest
 from helpers import run_python
 
 import fastcl
-from fastcl.experiments.cli import main
+from fastcl.cli import main
 from fastcl.experiments.methods import METHODS
 from fastcl.experiments.scenarios import SCENARIOS
 
@@ -119,7 +119,7 @@ def test_list_names_every_scenario_and_method(capsys):
 INFO = (
     "import sys; extra = 'rich sklearn matplotlib pooch google google_crc32c'.split();"
     "sys.modules.update(dict.fromkeys(extra));"
-    "from fastcl.experiments.cli import main; sys.exit(main(['info']))"
+    "from fastcl.cli import main; sys.exit(main(['info']))"
 )
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from fastcl.cli import main
 from fastcl.data import read_npz
 from fastcl.experiments import load_model, run_experiment
-from fastcl.experiments.cli import main
 
 LABELS = ["-1", "007", "=A1", "bee"]
 AS_WRITTEN = ["-1", "007", "'=A1", "bee"]

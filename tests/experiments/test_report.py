@@ -10,8 +10,8 @@ from statistics import fmean, stdev
 import data_files
 import pytest
 
+from fastcl.cli import main
 from fastcl.experiments import load_results, run_experiment
-from fastcl.experiments.cli import main
 
 LABELS = ["=cmd()", "a<script>", 'b,"$x^$"', "c\x01猫"]
 

@@ -10,9 +10,10 @@ import torch
 from filelock import FileLock
 from helpers import run_python
 
-from fastcl.experiments import load_model, load_results, runner
-from fastcl.experiments.cli import main
+from fastcl.cli import main
+from fastcl.experiments import load_model, load_results
 from fastcl.experiments.methods import methods_for
+from fastcl.experiments.running import job
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -30,7 +31,7 @@ def outcome(folder):
 
 def interrupt(monkeypatch, at_task):
     """Presses Ctrl-C in the middle of the task that is learned `at_task`th, and lists them all."""
-    learned, learn_task = [], runner._learn_task
+    learned, learn_task = [], job._learn_task
 
     def learn(learner, index, seed, record, on_step):
         def step(*arguments):
@@ -40,7 +41,7 @@ def interrupt(monkeypatch, at_task):
         learned.append(index)
         learn_task(learner, index, seed, record, step)
 
-    monkeypatch.setattr(runner, "_learn_task", learn)
+    monkeypatch.setattr(job, "_learn_task", learn)
     return learned
 
 
@@ -69,7 +70,7 @@ def test_dropout_and_finished_runs_and_the_default_folder(monkeypatch, tmp_path)
 
 KILLED_WHILE_SAVING = """
 import os, sys, torch
-from fastcl.experiments.cli import main
+from fastcl.cli import main
 save = torch.save
 def save_and_die(content, file):
     if len(content["record"]["matrix"]) == 2:

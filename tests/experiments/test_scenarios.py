@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from fastcl.experiments import SettingError, run_experiment
-from fastcl.experiments.copy_task import copy_hits, copy_loss
-from fastcl.experiments.networks import ImageNetwork
-from fastcl.experiments.plan import Plan
+from fastcl.experiments.methods.image_network import ImageNetwork
+from fastcl.experiments.running.plan import Plan
 from fastcl.experiments.scenarios import SCENARIOS
-from fastcl.experiments.sources import AUDIOSET_CLASSES
+from fastcl.experiments.scenarios.copy_task import copy_hits, copy_loss
+from fastcl.experiments.scenarios.sources import AUDIOSET_CLASSES
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastcl.data.storage import write_text
 from fastcl.experiments.report.page import render_page
 from fastcl.experiments.report.tables import results_csv
 from fastcl.experiments.results import Results
-from fastcl.experiments.storage import write_text
 
 
 def write_report(experiments: Sequence[Results], page: Path, table: Path) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastcl.data import DataError, LabelledData, Sequences
 from fastcl.data.samples import SampleSet
 from fastcl.experiments.recipe import SEQUENCES, Recipe, SettingError
-from fastcl.experiments.streams import Batch, Stream, Task, for_scoring, scaled
+from fastcl.experiments.scenarios.stream import Batch, Stream, Task, for_scoring, scaled
 
 # Table 4: the digits for the tokens 0, 1 and 2 in each task. Table 10: the tokens of each class.
 TASK_DIGITS = ((2, 0, 7), (6, 4, 8), (3, 1, 5))

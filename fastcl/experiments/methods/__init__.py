@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastcl.data import collate_sequences
-from fastcl.experiments.learners import (
+from fastcl.experiments.methods.learner import (
     AnalyticLearner,
     GimLearner,
     JointLearner,
@@ -18,7 +18,7 @@ from fastcl.experiments.learners import (
     Setup,
 )
 from fastcl.experiments.recipe import COPY, IMAGES, SEQUENCES
-from fastcl.experiments.streams import Batch
+from fastcl.experiments.scenarios.stream import Batch
 from fastcl.strategies import AGEM, EWC, GEM, SI, EmbeddingRegularization, LwF, Naive, Replay
 
 

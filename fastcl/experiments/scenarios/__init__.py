@@ -7,11 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from fastcl.data import DataError, LabelledData, load_digits
-from fastcl.experiments import presets, sources
-from fastcl.experiments.copy_task import copy_stream
 from fastcl.experiments.recipe import COPY, IMAGES, SEQUENCES, Preset, Recipe
-from fastcl.experiments.streams import Stream, permuted_images, split_images, split_sequences
-from fastcl.experiments.stroke_sequences import stroke_sequence_stream
+from fastcl.experiments.scenarios import presets, sources
+from fastcl.experiments.scenarios.copy_task import copy_stream
+from fastcl.experiments.scenarios.stream import (
+    Stream,
+    permuted_images,
+    split_images,
+    split_sequences,
+)
+from fastcl.experiments.scenarios.strokes import stroke_sequence_stream
 
 
 @dataclasses.dataclass(frozen=True)

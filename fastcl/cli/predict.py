@@ -9,7 +9,7 @@ import torch
 from fastcl.data import DataError
 from fastcl.data.npz import read_npz_inputs
 from fastcl.data.ts import read_ts_inputs
-from fastcl.experiments.saved_model import SavedModel
+from fastcl.estimators.saved_model import SavedModel
 
 _BATCH = 256
 

@@ -4,19 +4,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from fastcl._installation import describe_installation, setup_problem
+from fastcl.cli.predict import predict_file
 from fastcl.data import DataError
 from fastcl.data._files import one_line
-from fastcl.experiments.experiment import run_experiment
-from fastcl.experiments.folder import new_folder
-from fastcl.experiments.info import describe_installation, setup_problem
+from fastcl.data.storage import write_text
+from fastcl.estimators.saved_model import load_model
 from fastcl.experiments.methods import METHODS
-from fastcl.experiments.plan import checked_device
-from fastcl.experiments.predictions import predict_file
 from fastcl.experiments.recipe import SettingError
 from fastcl.experiments.results import load_results
-from fastcl.experiments.saved_model import load_model
+from fastcl.experiments.running.experiment import run_experiment
+from fastcl.experiments.running.folder import new_folder
+from fastcl.experiments.running.plan import checked_device
 from fastcl.experiments.scenarios import SCENARIOS
-from fastcl.experiments.storage import write_text
 
 
 def run(**arguments: Any) -> None:

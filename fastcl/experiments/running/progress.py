@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fastcl.experiments.runner import OnStep
+from fastcl.experiments.running.job import OnStep
 
 
 @contextlib.contextmanager

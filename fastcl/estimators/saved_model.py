@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastcl.data import DataError, Scaling
 from fastcl.data._files import one_line
-from fastcl.experiments.storage import load_tensors, save_tensors
+from fastcl.data.storage import load_tensors, save_tensors
 from fastcl.nn import GIM
 
 MODEL_FORMAT = 1

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastcl.ops._precision import FLOATS, may_mix
+from fastcl._precision import FLOATS, may_mix
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import elu
 
 from fastcl.experiments.recipe import Recipe
-from fastcl.experiments.streams import Stream
+from fastcl.experiments.scenarios.stream import Stream
 from fastcl.nn import KAF, LMN, ProgressiveRNN
 
 

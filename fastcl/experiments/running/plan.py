@@ -11,11 +11,11 @@ import torch
 
 from fastcl.data import DataError, LabelledData
 from fastcl.data._files import one_line
-from fastcl.experiments.learners import Setup
 from fastcl.experiments.methods import methods_for
+from fastcl.experiments.methods.learner import Setup
 from fastcl.experiments.recipe import Preset, SettingError, checked_setting
 from fastcl.experiments.scenarios import SCENARIOS, Scenario, find_scenario
-from fastcl.experiments.streams import Stream
+from fastcl.experiments.scenarios.stream import Stream
 
 
 @dataclasses.dataclass(frozen=True)

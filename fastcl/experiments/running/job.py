@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from fastcl import metrics
-from fastcl.experiments import scores
-from fastcl.experiments.descent import set_rate
-from fastcl.experiments.info import runs_natively
-from fastcl.experiments.learners import GimLearner, Learner, NetworkLearner, Setup
+from fastcl._installation import runs_natively
+from fastcl.data.storage import load_tensors, save_tensors
 from fastcl.experiments.methods import METHODS
+from fastcl.experiments.methods.learner import GimLearner, Learner, NetworkLearner, Setup
+from fastcl.experiments.methods.optimizer import set_rate
 from fastcl.experiments.recipe import COPY, IMAGES, SettingError
 from fastcl.experiments.results import Matrix, Run
-from fastcl.experiments.storage import load_tensors, save_tensors
+from fastcl.experiments.running import scores
 
 CHECKPOINT_FORMAT = 1
 

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from fastcl._batches import Samples, leaves
 from fastcl.data.samples import SampleSet
-from fastcl.experiments.learners import GimLearner, JointLearner, Learner, NetworkLearner
+from fastcl.experiments.methods.learner import GimLearner, JointLearner, Learner, NetworkLearner
 from fastcl.strategies._embeddings import embed
 
 _CURVE_SAMPLES = 200

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fastcl.data.samples import SampleSet
-from fastcl.experiments.copy_task import copy_hits, copy_loss
-from fastcl.experiments.descent import make_optimizer
-from fastcl.experiments.networks import ImageNetwork, start_newest
+from fastcl.experiments.methods.image_network import ImageNetwork, start_newest
+from fastcl.experiments.methods.optimizer import make_optimizer
 from fastcl.experiments.recipe import COPY, IMAGES, Recipe
-from fastcl.experiments.streams import Batch, Stream
+from fastcl.experiments.scenarios.copy_task import copy_hits, copy_loss
+from fastcl.experiments.scenarios.stream import Batch, Stream
 from fastcl.nn import GIM, AnalyticGate, ProgressiveRNN, TaskMask
 from fastcl.strategies import Naive, Strategy
 

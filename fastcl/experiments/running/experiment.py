@@ -8,15 +8,15 @@ from typing import Any, Literal
 
 import torch
 
-from fastcl.experiments.folder import claimed, latest_folder, new_folder
-from fastcl.experiments.info import versions
-from fastcl.experiments.learners import GimLearner
-from fastcl.experiments.plan import Job, Plan
-from fastcl.experiments.progress import progress_bar
+from fastcl._installation import versions
+from fastcl.estimators.saved_model import SavedModel
+from fastcl.experiments.methods.learner import GimLearner
 from fastcl.experiments.recipe import SettingError
 from fastcl.experiments.results import Results, Run
-from fastcl.experiments.runner import run_method
-from fastcl.experiments.saved_model import SavedModel
+from fastcl.experiments.running.folder import claimed, latest_folder, new_folder
+from fastcl.experiments.running.job import run_method
+from fastcl.experiments.running.plan import Job, Plan
+from fastcl.experiments.running.progress import progress_bar
 
 
 def run_experiment(

@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fastcl.data.samples import SampleSet
 from fastcl.experiments.recipe import COPY, Recipe
-from fastcl.experiments.streams import Batch, Stream, Task
+from fastcl.experiments.scenarios.stream import Batch, Stream, Task
 
 _BITS = 7
 _TRAIN_SAMPLES, _TEST_SAMPLES = 200_000, 500

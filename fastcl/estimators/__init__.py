@@ -1,0 +1,1 @@
+"""Classifiers that go on learning: their training recipe, and their files."""

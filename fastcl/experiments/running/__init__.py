@@ -1,0 +1,1 @@
+"""Plans an experiment, runs each of its jobs, and guards its folder."""
