@@ -79,7 +79,8 @@ def record(device, shape, targets):
 def race(record, device, targets):
     """Times `ours` against each baseline's call. Only ours may use the kernels.
 
-    A baseline that is not in `baselines` is our own call on the twins. `scales` multiply times.
+    A baseline that is not in `baselines` is our own call on the PyTorch references.
+    `scales` multiply times.
     """
 
     def seconds(call, backend):

@@ -1,8 +1,9 @@
-"""The twin's time over a backend's, on a grid that includes the kernels' worst shapes.
+"""The reference's time over a backend's, on a grid that includes the kernels' worst shapes.
 
     python bench/crossover.py [auto|native]
 
-`fastcl/ops/_payoff.py` is fitted to the figures for `native`, so that `auto` stays near or above 1.
+`fastcl/ops/_crossover.py` is fitted to the figures for `native`, so that `auto` stays near or
+above 1.
 """
 
 import sys

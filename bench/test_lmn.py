@@ -3,23 +3,28 @@ from peers import on_compile
 
 import fastcl
 
-JAX, COMPILE, LIMIT, REPLAY = "JAX", "torch.compile", "matrix-product limit", "twin, graph replay"
+JAX, COMPILE, LIMIT, REPLAY = (
+    "JAX",
+    "torch.compile",
+    "matrix-product limit",
+    "reference, graph replay",
+)
 CASES = {
     "cpu": [
-        ({"T": 200, "B": 4, "D": 4, "H=M": 64}, {"twin": 25, JAX: 5, COMPILE: None}),
-        ({"T": 40, "B": 4, "D": 4, "H=M": 64}, {"twin": 8, JAX: 2.5, COMPILE: None}),
+        ({"T": 200, "B": 4, "D": 4, "H=M": 64}, {"reference": 25, JAX: 5, COMPILE: None}),
+        ({"T": 40, "B": 4, "D": 4, "H=M": 64}, {"reference": 8, JAX: 2.5, COMPILE: None}),
         (
             {"T": 784, "B": 64, "D": 1, "H=M": 128},
-            {"twin": 2.5, JAX: 1.5, COMPILE: None, LIMIT: None},
+            {"reference": 2.5, JAX: 1.5, COMPILE: None, LIMIT: None},
         ),
         (
             {"T": 100, "B": 128, "D": 128, "H=M": 512},
-            {LIMIT: 0.8, "twin": None, JAX: None, COMPILE: None},
+            {LIMIT: 0.8, "reference": None, JAX: None, COMPILE: None},
         ),
     ],
     "cuda": [
-        ({"T": 200, "B": 64, "D": 4, "H=M": 128}, {"twin": 30, REPLAY: 3}),
-        ({"T": 100, "B": 128, "D": 128, "H=M": 512}, {"twin": None, REPLAY: None}),
+        ({"T": 200, "B": 64, "D": 4, "H=M": 128}, {"reference": 30, REPLAY: 3}),
+        ({"T": 100, "B": 128, "D": 128, "H=M": 512}, {"reference": None, REPLAY: None}),
     ],
 }
 

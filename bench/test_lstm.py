@@ -7,7 +7,7 @@ import fastcl
 DENSE, PACKED = "nn.LSTM", "packed nn.LSTM"
 CASES = {
     "cpu": [
-        ({"T": 80, "shortest": 20, "B": 32, "D": 4, "H": 40}, {PACKED: None, "twin": None}),
+        ({"T": 80, "shortest": 20, "B": 32, "D": 4, "H": 40}, {PACKED: None, "reference": None}),
         ({"T": 40, "B": 4, "D": 4, "H": 64}, {DENSE: None}),
         ({"T": 10, "B": 64, "D": 128, "H": 200}, {DENSE: None}),
         ({"T": 50, "B": 128, "D": 128, "H": 512}, {DENSE: None}),

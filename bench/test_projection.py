@@ -7,13 +7,13 @@ QUADPROG, CVXPY, TORCHJD = "Gram + quadprog", "Gram + cvxpy", "TorchJD"
 READS, COPY = "memory-read limit", "copy limit"
 CASES = {
     "cpu": [
-        ({"K": 9, "P": 1_250_000}, {QUADPROG: None, CVXPY: None, TORCHJD: None, "twin": None}),
+        ({"K": 9, "P": 1_250_000}, {QUADPROG: None, CVXPY: None, TORCHJD: None, "reference": None}),
         (
             {"K": 19, "P": 11_000_000},
-            {QUADPROG: 3, READS: 0.5, CVXPY: None, TORCHJD: None, "twin": None},
+            {QUADPROG: 3, READS: 0.5, CVXPY: None, TORCHJD: None, "reference": None},
         ),
     ],
-    "cuda": [({"K": 19, "P": 11_000_000}, {COPY: 0.7, "twin": None})],
+    "cuda": [({"K": 19, "P": 11_000_000}, {COPY: 0.7, "reference": None})],
 }
 
 

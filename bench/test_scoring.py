@@ -5,7 +5,7 @@ from torch import nn
 from fastcl.nn import AutoencoderGate, LSTMAutoencoder
 
 LOOP, JAX, COMPILE = "nn.LSTM loop", "JAX", "torch.compile"
-OTHERS = {COMPILE: None, "twin": None}
+OTHERS = {COMPILE: None, "reference": None}
 CASES = {
     "cpu": [
         ({"N": 5, "T": 40, "B": 1, "D": 4, "H": 40}, {LOOP: 30, JAX: 3, **OTHERS}),
@@ -13,8 +13,8 @@ CASES = {
         ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: 1.3, JAX: None, **OTHERS}),
     ],
     "cuda": [
-        ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 3, "twin": None}),
-        ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: None, "twin": None}),
+        ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 3, "reference": None}),
+        ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: None, "reference": None}),
     ],
 }
 

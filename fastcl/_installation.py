@@ -39,7 +39,7 @@ def runs_natively(op: str = "lmn", device: torch.device | None = None) -> bool:
 def setup_problem() -> str:
     """What would stop an op from running on the CPU, or an empty string."""
     try:
-        if current_backend() != "auto" or _extension.module:  # Otherwise the twins will serve.
+        if current_backend() != "auto" or _extension.module:  # Otherwise the references will serve.
             runs_natively()
     except (RuntimeError, ValueError) as error:
         return str(error)
@@ -54,12 +54,14 @@ def _cuda_facts() -> dict[str, str]:
     facts = {"cuda": f"built for {_extension.cuda.architectures}{seen}"}
     for device, name in gpus.items():
         faults = [
-            f"{op} in {dtype} takes the twin: {fault}"
+            f"{op} in {dtype} takes the PyTorch reference: {fault}"
             for op in _guard.trials
             for dtype in (torch.float32, torch.float64)
             if (fault := _guard.fault(op, device, dtype))
         ]
-        facts[str(device)] = f"{name}: {'; '.join(faults) or 'every kernel matches its twin'}"
+        facts[str(device)] = (
+            f"{name}: {'; '.join(faults) or 'every kernel matches its PyTorch reference'}"
+        )
     return facts
 
 

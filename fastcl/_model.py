@@ -54,7 +54,7 @@ def extra_pass(model: nn.Module) -> Iterator[None]:
             module.training = False
         if any(isinstance(module, nn.RNNBase) for module in modules):
             torch.backends.cudnn.enabled = False  # Its RNNs refuse backward in eval mode.
-        with side_pass(model):
+        with same_mode_pass(model):
             yield
     finally:
         torch.backends.cudnn.enabled = uses_cudnn
@@ -63,7 +63,7 @@ def extra_pass(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def side_pass(model: nn.Module) -> Iterator[None]:
+def same_mode_pass(model: nn.Module) -> Iterator[None]:
     """Runs the model uncompiled, on copies of its saved buffers.
 
     Restoring buffers in place would break a backward pass that has yet to run. Compiled code would

@@ -16,15 +16,21 @@ def pytest_configure(config):
     if config.getoption("cuda"):
         if not torch.cuda.is_available():
             raise pytest.UsageError("--cuda needs a GPU, and torch sees none")
-        torch.backends.cudnn.allow_tf32 = False  # The twins must be good enough to compare with.
+        torch.backends.cudnn.allow_tf32 = (
+            False  # The references must be good enough to compare with.
+        )
 
 
 def pytest_generate_tests(metafunc):
     if metafunc.config.getoption("cuda"):
-        kernels, usual, twin = ["cuda"], "cuda", "cuda twin"
+        kernels, usual, reference = ["cuda"], "cuda", "cuda reference"
     else:
-        kernels, usual, twin = [*instruction_sets(), "emulated cuda"], "native", "twin"
-    targets = {"kernel": kernels, "implementation": [*kernels, twin], "backend": [usual, twin]}
+        kernels, usual, reference = [*instruction_sets(), "emulated cuda"], "native", "reference"
+    targets = {
+        "kernel": kernels,
+        "implementation": [*kernels, reference],
+        "backend": [usual, reference],
+    }
     for name in targets.keys() & metafunc.fixturenames:
         metafunc.parametrize(name, targets[name], indirect=True)
 
@@ -38,7 +44,7 @@ def run_on(target):
     """Yields the device of `target`, with its backend and kernels in force."""
     with contextlib.ExitStack() as stack:
         # Under "native", a missing kernel fails rather than skips: a broken build cannot pass.
-        stack.enter_context(fastcl.backend("torch" if target.endswith("twin") else "native"))
+        stack.enter_context(fastcl.backend("torch" if target.endswith("reference") else "native"))
         if target == "emulated cuda":
             stack.enter_context(emulated())
         elif target in ("generic", "avx2", "avx512"):
@@ -54,13 +60,13 @@ def kernel(request):
 
 @pytest.fixture
 def implementation(request):
-    """Runs a test on every build of the kernels, and on the twin."""
+    """Runs a test on every build of the kernels, and on the reference."""
     yield from run_on(request.param)
 
 
 @pytest.fixture
 def backend(request):
-    """Runs a test on the kernels that a user would get, and on the twin."""
+    """Runs a test on the kernels that a user would get, and on the reference."""
     yield from run_on(request.param)
 
 

@@ -1,4 +1,4 @@
-"""Random inputs for the recurrent ops, and their twins' answers in float64."""
+"""Random inputs for the recurrent ops, and their references' answers in float64."""
 
 import math
 
@@ -42,17 +42,23 @@ def results_and_gradients(inputs, lengths, incoming, used=(0, 1, 2), op=lmn):
     return [*results, *gradients]
 
 
-def assert_lmn_equals_twin(inputs, lengths, *options, **named):
+def assert_lmn_equals_reference(inputs, lengths, *options, **named):
     (B, T, _), (H, M) = inputs["x"].shape, inputs["w_mh"].shape
-    _assert_equals_twin(lmn, [(B, T, M), (B, T, H), (B, M)], inputs, lengths, *options, **named)
+    _assert_equals_reference(
+        lmn, [(B, T, M), (B, T, H), (B, M)], inputs, lengths, *options, **named
+    )
 
 
-def assert_lstm_equals_twin(inputs, lengths, *options, **named):
+def assert_lstm_equals_reference(inputs, lengths, *options, **named):
     (B, T, _), H = inputs["x"].shape, inputs["weight"].shape[1] // 4
-    _assert_equals_twin(flat_lstm, [(B, T, H), (B, H), (B, H)], inputs, lengths, *options, **named)
+    _assert_equals_reference(
+        flat_lstm, [(B, T, H), (B, H), (B, H)], inputs, lengths, *options, **named
+    )
 
 
-def _assert_equals_twin(op, shapes, inputs, lengths, arrange=lambda tensor: tensor, used=(0, 1, 2)):
+def _assert_equals_reference(
+    op, shapes, inputs, lengths, arrange=lambda tensor: tensor, used=(0, 1, 2)
+):
     incoming = [torch.randn(shape).to(inputs["x"]) for shape in shapes]
     if lengths is not None:
         incoming = [padded(grad, lengths) if grad.ndim == 3 else grad for grad in incoming]

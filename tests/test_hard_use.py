@@ -153,7 +153,7 @@ def test_a_non_finite_input_spoils_only_its_own_sample(value, kernel):
 
 
 @pytest.mark.parametrize("make", [LMN, LSTM, LSTMAutoencoder])
-def test_a_second_derivative_is_refused_natively_and_right_on_the_twin(make):
+def test_a_second_derivative_is_refused_natively_and_right_on_the_reference(make):
     module, x = make(2, 3).double(), torch.randn(2, 3, 2, dtype=torch.float64, requires_grad=True)
 
     def loss(x):

@@ -181,7 +181,7 @@ class Product {
 };
 
 // Every block reads streamed weights at every step. That pays only while they stay in the L2
-// cache, and take one processor no longer than the twin's launches would: some tens of
+// cache, and take one processor no longer than the reference's launches would: some tens of
 // microseconds.
 inline bool can_stream(const Limits& limits, Index bytes) {
   return bytes <= smaller(limits.cache_bytes, Index{4} << 20);

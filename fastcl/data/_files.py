@@ -81,7 +81,7 @@ def members(path: AnyPath, wanted: Callable[[PurePosixPath], Any]) -> Iterator[t
             for member in archive:
                 name = PurePosixPath(member.name)
                 check_size("the archive", member.offset_data + member.size, LARGEST_ARCHIVE)
-                # macOS adds a "._" twin for each file's metadata.
+                # macOS adds a "._" file for each file's metadata.
                 if member.isfile() and not name.name.startswith("._") and wanted(name):
                     yield str(name), archive.extractfile(member).read()  # type: ignore[union-attr]
         # gzip's checksum comes after the archive's last block.

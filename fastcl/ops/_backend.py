@@ -1,4 +1,4 @@
-"""Decides whether a call runs its kernel or its twin."""
+"""Decides whether a call runs its kernel or its reference."""
 
 import operator
 import warnings
@@ -12,11 +12,12 @@ _warned: set[str] = set()
 
 
 def use_kernel(
-    op: str, device: torch.device, dtype: torch.dtype, *sizes: int, pays: bool = True
+    op: str, device: torch.device, dtype: torch.dtype, *sizes: int, is_faster: bool = True
 ) -> bool:
     """Whether `op` runs natively. Raises if it must and cannot.
 
-    `sizes` are those that decide whether the op fits a GPU. On a CPU, `pays` decides for `auto`.
+    `sizes` are those that decide whether the op fits a GPU. On a CPU, `auto` follows
+    `is_faster`.
     """
     name = current_backend()
     if name == "torch":
@@ -26,7 +27,7 @@ def use_kernel(
     if _extension.is_cuda(device):
         sizes = tuple(operator.index(size) for size in sizes)  # Makes torch.compile guard on them.
     elif device.type == "cpu" and _extension.module is not None:
-        return pays or name == "native"
+        return is_faster or name == "native"
     else:
         sizes = ()
     obstacle = _obstacle(op, device, dtype, sizes, name == "auto")

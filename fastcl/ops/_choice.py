@@ -21,9 +21,9 @@ _choice = _Choice()
 def backend(name: str) -> Iterator[None]:
     """Chooses how ops run on this thread, overriding the variable `FASTCL_BACKEND`.
 
-    - `"auto"`: a kernel where one serves the call and is the faster, else the pure-PyTorch twin.
+    - `"auto"`: a kernel where one serves the call and is the faster, else the PyTorch reference.
     - `"native"`: a kernel; raises `RuntimeError` where none serves.
-    - `"torch"`: the twin.
+    - `"torch"`: the PyTorch reference.
 
     A backward pass always follows the choice that its forward pass made.
     """

@@ -1,4 +1,4 @@
-"""The twin of csrc/qp/solver.h, which explains the method and its constants."""
+"""The reference of csrc/qp/solver.h, which explains the method and its constants."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Checks each CUDA kernel against its twin before its first use on a device.
+"""Checks each CUDA kernel against its reference before its first use on a device.
 
 Drivers and GPUs vary far beyond what any test run covers, and a wrong gradient raises nothing.
 """
@@ -56,7 +56,7 @@ def _compare(trial: Trial, device: torch.device, dtype: torch.dtype) -> str:
         return str(error).splitlines()[0]
     for ours, theirs in zip(actual, expected, strict=True):
         if not (ours - theirs).abs().max() <= _TOLERANCE[dtype] * theirs.abs().max():
-            return "its result differs from the pure-PyTorch twin's"
+            return "its result differs from the PyTorch reference's"
     return ""
 
 

@@ -11,11 +11,11 @@ from fastcl._precision import narrowed, widened, without_autocast
 from fastcl.ops import _extension
 from fastcl.ops._autograd import eager_form, first_order_only
 from fastcl.ops._backend import use_kernel
+from fastcl.ops._crossover import lmn_is_faster
 from fastcl.ops._extension import addresses, contiguous, launch, strided
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, clean_padding, last_step
 from fastcl.ops._library import define, is_eager
-from fastcl.ops._payoff import lmn_pays
 from fastcl.ops._weight_gradients import linear_gradients
 
 Triple = tuple[Tensor, Tensor, Tensor]
@@ -66,19 +66,19 @@ def lmn(
     device, dtype = x.device, w_xh.dtype
     inputs: list[Any] = [widened(value) for value in (x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0)]
     H, M = sizes["H"], sizes["M"]
-    pays = lmn_pays(
+    is_faster = lmn_is_faster(
         inputs[0], H, M, torch.is_grad_enabled() and (w_mm.requires_grad or x.requires_grad)
     )
     with without_autocast(device):
-        if not use_kernel("lmn", device, inputs[0].dtype, H, M, pays=pays):
-            run: Any = lmn_twin
+        if not use_kernel("lmn", device, inputs[0].dtype, H, M, is_faster=is_faster):
+            run: Any = lmn_reference
         else:
             run = _EagerRecurrence.apply if is_eager() else _Recurrence.apply
         memory, hidden, last = run(*inputs, lengths)
     return narrowed(memory, dtype), narrowed(hidden, dtype), narrowed(last, dtype)
 
 
-def lmn_twin(
+def lmn_reference(
     x: Tensor,
     w_xh: Tensor,
     w_mh: Tensor,
@@ -122,7 +122,7 @@ def _trial(make: MakeInput) -> list[Tensor]:
 
 
 class _Recurrence(torch.autograd.Function):
-    """The kernels, with the arguments of `lmn_twin`."""
+    """The kernels, with the arguments of `lmn_reference`."""
 
     generate_vmap_rule = True
 

@@ -13,11 +13,11 @@ from fastcl._precision import without_autocast
 from fastcl.ops import _extension
 from fastcl.ops._autograd import eager_form, first_order_only
 from fastcl.ops._backend import use_kernel
+from fastcl.ops._crossover import lstm_is_faster
 from fastcl.ops._extension import addresses, contiguous, launch, strided
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._library import define, is_eager
-from fastcl.ops._lstm_twin import lstm_twin
-from fastcl.ops._payoff import lstm_pays
+from fastcl.ops._lstm_reference import lstm_reference
 from fastcl.ops._weight_gradients import stacked_gradient
 
 Results = tuple[Tensor, ...]
@@ -34,8 +34,8 @@ def lstm(
     The caller has checked `x` and `lengths`, and has widened any half precision.
     """
     H = _checked_size(x, weight, state)
-    if not use_kernel("lstm", x.device, x.dtype, H, pays=lstm_pays(x, H)):
-        return lstm_twin(x, weight, lengths, state)
+    if not use_kernel("lstm", x.device, x.dtype, H, is_faster=lstm_is_faster(x, H)):
+        return lstm_reference(x, weight, lengths, state)
     h0, c0 = state or (None, None)
     if not is_eager():
         outputs, h, c, _, _ = _Recurrence.apply(x, weight, h0, c0, lengths, True)

@@ -13,7 +13,9 @@ from fastcl.ops._dual import solve_dual
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._library import define
 
-_CHUNK_ELEMENTS = 1 << 18  # The twin widens this much to float64 at a time, which stays in cache.
+_CHUNK_ELEMENTS = (
+    1 << 18
+)  # The reference widens this much to float64 at a time, which stays in cache.
 
 
 def gem_project(
@@ -36,7 +38,7 @@ def gem_project(
     return narrowed(_project(*inputs, margin, ridge, native), grad.dtype)
 
 
-def project_twin(grad: Tensor, rows: Tensor, margin: float, ridge: float) -> Tensor:
+def project_reference(grad: Tensor, rows: Tensor, margin: float, ridge: float) -> Tensor:
     """The projection in plain PyTorch."""
     width = max(1024, _CHUNK_ELEMENTS // (len(rows) + 1))
     chunks = list(zip(rows.split(width, 1), grad.split(width), strict=True))
@@ -66,7 +68,7 @@ def _trial(make: MakeInput) -> list[Tensor]:
 
 def _project_body(grad: Tensor, rows: Tensor, margin: float, ridge: float, native: bool) -> Tensor:
     if not native:
-        return project_twin(grad, rows, margin, ridge)
+        return project_reference(grad, rows, margin, ridge)
     grad, result = grad.contiguous(), grad.new_empty(grad.shape)
     workspace = None
     if _extension.is_cuda(grad.device):

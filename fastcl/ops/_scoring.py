@@ -20,7 +20,7 @@ from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, real_steps
 from fastcl.ops._library import are_plain, define, is_eager
 from fastcl.ops._lstm import lstm
-from fastcl.ops._lstm_twin import lstm_twin
+from fastcl.ops._lstm_reference import lstm_reference
 
 
 def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Tensor:
@@ -41,11 +41,11 @@ def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Te
         return narrowed(_score(x, weights, lengths, native), first.dtype)
 
 
-def score_twin(x: Tensor, weights: list[Tensor], lengths: Tensor | None) -> Tensor:
+def score_reference(x: Tensor, weights: list[Tensor], lengths: Tensor | None) -> Tensor:
     """The errors in plain PyTorch, one autoencoder after another."""
     errors = [
         mean_squared_error(
-            reconstruct(x, encoder, decoder, readout, lengths, lstm_twin), x, lengths
+            reconstruct(x, encoder, decoder, readout, lengths, lstm_reference), x, lengths
         )
         for encoder, decoder, readout in zip(
             weights[::3], weights[1::3], weights[2::3], strict=True
@@ -65,8 +65,8 @@ def reconstruct(
     """One autoencoder's version of `x`, of no meaning past each end. Differentiable."""
     with without_autocast(x.device):
         _, state = run(x, encoder, lengths)
-        # The kernel saves time by stopping at each end; the twin would only lose some.
-        ends = None if run is lstm_twin or current_backend() == "torch" else lengths
+        # The kernel saves time by stopping at each end; the reference would only lose some.
+        ends = None if run is lstm_reference or current_backend() == "torch" else lengths
         decoded, _ = run(x.new_empty(*x.shape[:2], 0), decoder, ends, state)
         return linear(decoded, readout[:-1].T, readout[-1])
 
@@ -107,7 +107,7 @@ def _trial(make: MakeInput) -> list[Tensor]:
 
 def _score_body(x: Tensor, weights: list[Tensor], lengths: Tensor | None, native: bool) -> Tensor:
     if not native:
-        return score_twin(x, weights, lengths)
+        return score_reference(x, weights, lengths)
     return _by_kernel(x, weights, lengths, [decoder.shape[0] - 1 for decoder in weights[1::3]])
 
 

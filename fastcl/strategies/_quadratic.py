@@ -1,4 +1,4 @@
-"""The penalty of EWC and SI: a spring that pulls each weight toward an anchor."""
+"""The penalty of EWC and SI: each weight's importance times its squared distance to an anchor."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,25 +9,25 @@ from fastcl._wrappers import parameters_by_name
 from fastcl.strategies._parameters import ByName, cloned, following
 
 
-class Springs:
+class QuadraticPenalty:
     """An importance and an anchor for some of a model's parameters, by name."""
 
     def __init__(self, importance: ByName, anchor: ByName) -> None:
-        # A parameter that nothing depended on gets no spring, and so no gradient of zeros.
+        # A parameter that nothing depended on is left out, and so gets no gradient of zeros.
         self.importance = {name: value for name, value in importance.items() if value.any()}
         self.anchor = {name: anchor[name] for name in self.importance}
 
-    def attached(self, model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-        """The name, parameter, importance and anchor of each spring that `model` still has."""
+    def terms(self, model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+        """The name, parameter, importance and anchor of each term that `model` still has."""
         for name, parameter in parameters_by_name(model).items():
             if name in self.importance:
                 self.importance[name] = following(name, self.importance[name], parameter)
                 self.anchor[name] = following(name, self.anchor[name], parameter)
                 yield name, parameter, self.importance[name], self.anchor[name]
 
-    def energy(self, model: nn.Module, start: Tensor) -> Tensor:
+    def value(self, model: nn.Module, start: Tensor) -> Tensor:
         """`start` plus the sum of importance * (parameter - anchor)^2."""
-        for _, parameter, importance, anchor in self.attached(model):
+        for _, parameter, importance, anchor in self.terms(model):
             start = start + (importance * (parameter - anchor).square()).sum().to(start.device)
         return start
 
@@ -35,5 +35,5 @@ class Springs:
         return {"importance": cloned(self.importance), "anchor": cloned(self.anchor)}
 
     @staticmethod
-    def from_state(state: Mapping[str, Any]) -> "Springs":
-        return Springs(cloned(state["importance"]), cloned(state["anchor"]))
+    def from_state(state: Mapping[str, Any]) -> "QuadraticPenalty":
+        return QuadraticPenalty(cloned(state["importance"]), cloned(state["anchor"]))

@@ -12,9 +12,9 @@ from fastcl._batches import Batch, Samples
 from fastcl._checks import check_choice, checked_count, checked_non_negative
 from fastcl._model import device_of, extra_pass, trainable
 from fastcl._wrappers import parameters_by_name
-from fastcl.strategies._embeddings import cosine_distances, embed, layers_named
 from fastcl.strategies._episodic import EpisodicStrategy, MemoryOptions
 from fastcl.strategies._gradients import FlatLayout
+from fastcl.strategies._layer_inputs import cosine_distances, embed, layers_named
 from fastcl.strategies._memory import TaskMemory, join_neighbours
 from fastcl.strategies._once import OncePerStep
 from fastcl.strategies._parameters import cloned

@@ -13,7 +13,7 @@ from fastcl._precision import widened
 from fastcl.strategies._fisher import Objectives, sum_squared_gradients
 from fastcl.strategies._memory import TaskMemory, in_chunks
 from fastcl.strategies._parameters import ByName, cloned, copy_of
-from fastcl.strategies._quadratic import Springs
+from fastcl.strategies._quadratic import QuadraticPenalty
 from fastcl.strategies.base import Options, Strategy
 
 ESTIMATES = ("exact", "empirical", "predicted", "sampled")
@@ -53,26 +53,24 @@ class EWC(Strategy):
         self.max_samples = (
             None if max_samples is None else checked_count("max_samples", max_samples)
         )
-        # The sum of all tasks' penalties is one spring per weight plus a constant, so time and
+        # The sum of all tasks' penalties is one square per weight plus a constant, so time and
         # memory do not grow with the number of tasks.
-        self._springs = Springs({}, {})
+        self._quadratic = QuadraticPenalty({}, {})
         self._constant = 0.0
 
     @property
     def importance(self) -> ByName:
         """F by parameter name, summed over tasks. Parameters where it is zero are left out."""
-        return cloned(self._springs.importance)
+        return cloned(self._quadratic.importance)
 
     def penalty(self, batch: Batch) -> Tensor:
         zero = super().penalty(batch)
         if not self.strength:
             return zero
-        return self.strength / 2 * (self._springs.energy(self._module, zero) + self._constant)
+        return self.strength / 2 * (self._quadratic.value(self._module, zero) + self._constant)
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        old = list(
-            self._springs.attached(self._module)
-        )  # A shrunken parameter fails before the work.
+        old = list(self._quadratic.terms(self._module))  # A shrunken parameter fails early.
         importance, parameters = self._fisher(loader, generator), self._parameters()
         anchor = {name: copy_of(parameters[name]) for name in importance}
         constant = self._constant
@@ -85,7 +83,7 @@ class EWC(Strategy):
             old_share = torch.where(old_importance > 0, old_importance / importance[name], 0)
             anchor[name] = torch.lerp(here, old_anchor, old_share)
             constant += float((new * old_share * (here - old_anchor).square()).sum())
-        self._springs, self._constant = Springs(importance, anchor), constant
+        self._quadratic, self._constant = QuadraticPenalty(importance, anchor), constant
 
     def _fisher(self, loader: Iterable[Batch], generator: torch.Generator) -> ByName:
         ranks, objectives = self._ranks, partial(self._objectives, generator)
@@ -150,7 +148,10 @@ class EWC(Strategy):
         )
 
     def _state(self) -> dict[str, Any]:
-        return {**self._springs.state(), "constant": self._constant}
+        return {**self._quadratic.state(), "constant": self._constant}
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
-        self._springs, self._constant = Springs.from_state(state), 0.0 + state["constant"]
+        self._quadratic, self._constant = (
+            QuadraticPenalty.from_state(state),
+            0.0 + state["constant"],
+        )

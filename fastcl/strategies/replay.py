@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastcl._batches import Batch, Samples
 from fastcl._checks import checked_count
-from fastcl._model import extra_pass, side_pass
+from fastcl._model import extra_pass, same_mode_pass
 from fastcl.strategies._episodic import MemoryOptions, PooledStrategy
 from fastcl.strategies._memory import TaskMemory
 from fastcl.strategies._once import OncePerStep
@@ -43,7 +43,7 @@ class Replay(PooledStrategy):
         chunks, total = self._drawn.get(
             self._module, lambda: self._draw_from(pool, self.sample_size)
         )
-        with (extra_pass if self._needs_eval(chunks) else side_pass)(self._module):
+        with (extra_pass if self._needs_eval(chunks) else same_mode_pass)(self._module):
             return self._as_penalty(sum(self._shares_of_loss(chunks, total), zero))
 
     def after_step(self) -> None:

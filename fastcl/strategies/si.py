@@ -12,7 +12,7 @@ from fastcl._checks import checked_non_negative, checked_positive
 from fastcl._model import trainable
 from fastcl.strategies._gradients import require_gradients
 from fastcl.strategies._parameters import ByName, cloned, copy_of, following
-from fastcl.strategies._quadratic import Springs
+from fastcl.strategies._quadratic import QuadraticPenalty
 from fastcl.strategies.base import Options, Strategy
 
 
@@ -36,7 +36,7 @@ class SI(Strategy):
         super().__init__(model, **options)
         self.strength = checked_non_negative("strength", strength)
         self.damping = checked_positive("damping", damping)
-        self._springs = Springs({}, {})
+        self._quadratic = QuadraticPenalty({}, {})
         self._path: ByName = {}
         self._start: ByName = {}  # Where each parameter began this task.
         self._open_step: list[tuple[str, Tensor, Tensor, Tensor]] = []
@@ -44,18 +44,18 @@ class SI(Strategy):
     @property
     def importance(self) -> ByName:
         """Omega by parameter name. Parameters where it is zero are left out."""
-        return cloned(self._springs.importance)
+        return cloned(self._quadratic.importance)
 
     @torch.no_grad()
     def penalty(self, batch: Batch) -> Tensor:
-        return self.strength * self._springs.energy(self._module, super().penalty(batch))
+        return self.strength * self._quadratic.value(self._module, super().penalty(batch))
 
     @torch.no_grad()
     def before_step(self) -> None:
         self.after_step()  # in case the loop left it out
         parameters = trainable(self._module)
         require_gradients(parameters.values())
-        springs = list(self._springs.attached(self._module)) if self.strength else []
+        penalised = list(self._quadratic.terms(self._module)) if self.strength else []
         for name, parameter in parameters.items():
             if parameter.grad is not None:
                 start = self._start.get(name)
@@ -64,7 +64,7 @@ class SI(Strategy):
                 grad = copy_of(parameter.grad.to_dense())
                 self._open_step.append((name, parameter, grad, copy_of(parameter)))
 
-        for _, parameter, importance, anchor in springs:
+        for _, parameter, importance, anchor in penalised:
             if parameter.requires_grad:
                 _add_gradient(parameter, (parameter - anchor).mul_(importance), 2 * self.strength)
 
@@ -88,7 +88,7 @@ class SI(Strategy):
                 "before_step() and after_step() around the optimizer's own"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        importance = {name: old for name, _, old, _ in self._springs.attached(self._module)}
+        importance = {name: old for name, _, old, _ in self._quadratic.terms(self._module)}
         ends = {}
         for name, parameter in self._parameters().items():
             if name in importance or name in self._start:
@@ -99,15 +99,15 @@ class SI(Strategy):
                 )
                 gain = following(name, self._path[name], parameter) / (change**2 + self.damping)
                 importance[name] = (importance.get(name, 0) + gain).clamp(min=0)
-        self._springs, self._start, self._path = Springs(importance, ends), ends, {}
+        self._quadratic, self._start, self._path = QuadraticPenalty(importance, ends), ends, {}
 
     def _state(self) -> dict[str, Any]:
         self.after_step()
-        return {**self._springs.state(), "path": cloned(self._path), "start": cloned(self._start)}
+        return {**self._quadratic.state(), "path": cloned(self._path), "start": cloned(self._start)}
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
-        loaded = Springs.from_state(state), cloned(state["path"]), cloned(state["start"])
-        self._springs, self._path, self._start = loaded
+        loaded = QuadraticPenalty.from_state(state), cloned(state["path"]), cloned(state["start"])
+        self._quadratic, self._path, self._start = loaded
         self._open_step = []
 
 

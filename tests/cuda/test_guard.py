@@ -72,7 +72,7 @@ def test_wrong_result(monkeypatch, op, name, position, wrong):
         monkeypatch.setattr(
             cuda.float32, name, lambda *a: right(*a[:position], wrong, *a[position + 1 :])
         )
-        assert_falls_back(call_of(op), "differs from the pure-PyTorch twin")
+        assert_falls_back(call_of(op), "differs from the PyTorch reference")
 
 
 def test_build_without_cuda(monkeypatch):
@@ -113,7 +113,10 @@ def test_first_use_in_any_mode(inside):
 
 @pytest.mark.parametrize(
     ("device", "outcome"),
-    [(SMALL, "every kernel matches its twin"), (WITHOUT_KERNEL_IMAGE, "takes the twin: CUDA fail")],
+    [
+        (SMALL, "every kernel matches its PyTorch reference"),
+        (WITHOUT_KERNEL_IMAGE, "takes the PyTorch reference: CUDA fail"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:fastcl's lmn kernel")
 def test_info_shows_the_outcome(monkeypatch, device, outcome):

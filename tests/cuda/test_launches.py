@@ -7,8 +7,8 @@ import torch
 from emulation import HOPPER, SMALL, STREAM, TINY, TURING, emulated
 from helpers import assert_near, ragged
 from op_cases import (
-    assert_lmn_equals_twin,
-    assert_lstm_equals_twin,
+    assert_lmn_equals_reference,
+    assert_lstm_equals_reference,
     exact_errors,
     make_lmn_inputs,
     make_lstm_inputs,
@@ -30,13 +30,13 @@ def _native_without_trial_launches(monkeypatch):
 def check_lmn(B, H, M, dtype):
     inputs = make_lmn_inputs(B, 3, 2, H, M, dtype)
     inputs["x"], lengths = ragged(inputs["x"])
-    assert_lmn_equals_twin(inputs, lengths)
+    assert_lmn_equals_reference(inputs, lengths)
 
 
 def check_lstm(B, H, dtype):
     inputs = make_lstm_inputs(B, 3, 2, H, dtype)
     inputs["x"], lengths = ragged(inputs["x"])
-    assert_lstm_equals_twin(inputs, lengths)
+    assert_lstm_equals_reference(inputs, lengths)
 
 
 def check_scoring(B, D, widths, dtype):
@@ -51,7 +51,7 @@ def check_projection(rows):
     assert_near(gem_project(grad, rows), expected)
 
 
-def test_every_variant_equals_its_twin(dtype):
+def test_every_variant_equals_its_reference(dtype):
     with emulated(SMALL) as cuda:
         for B in (1, 6):
             check_lmn(B, 19, 21, dtype)

@@ -1,4 +1,4 @@
-"""Kernels against twins over shapes, strides, dtypes, lengths and threads that Hypothesis picks.
+"""Kernels against references, on shapes, strides, dtypes, lengths and threads from Hypothesis.
 
 tests/native runs this file again under AddressSanitizer and UBSan.
 """
@@ -54,7 +54,7 @@ def test_lmn(B, T, D, H, M, dtype, is_ragged, layout, machine, data):
         for name in data.draw(st.sets(st.sampled_from(["b_h", "b_m", "m0"]))):
             del inputs[name]
         used = sorted(data.draw(st.sets(st.integers(0, 2), min_size=1)))
-        op_cases.assert_lmn_equals_twin(inputs, lengths, layout, used)
+        op_cases.assert_lmn_equals_reference(inputs, lengths, layout, used)
 
 
 @SEEDED
@@ -63,7 +63,7 @@ def test_lstm(B, T, D, H, dtype, is_ragged, layout, machine):
     with running_on(machine):
         inputs = op_cases.make_lstm_inputs(B, T, D, H, dtype)
         inputs["x"], lengths = with_lengths(inputs["x"], is_ragged)
-        op_cases.assert_lstm_equals_twin(inputs, lengths, layout)
+        op_cases.assert_lstm_equals_reference(inputs, lengths, layout)
 
 
 @SEEDED

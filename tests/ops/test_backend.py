@@ -5,7 +5,7 @@ import torch
 from helpers import instruction_set, run_python
 
 import fastcl
-from fastcl.ops import _backend, _extension, _payoff
+from fastcl.ops import _backend, _crossover, _extension
 from fastcl.ops._choice import current_backend
 
 
@@ -23,7 +23,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["auto", "native", "torch"])
-def test_chooses_kernel_or_twin(launches, name):
+def test_chooses_kernel_or_reference(launches, name):
     gate = fastcl.nn.AutoencoderGate([fastcl.nn.LSTMAutoencoder(1, 2)])
     with fastcl.backend(name):
         last = fastcl.nn.LMN(1, 2)(torch.ones(1, 2, 1))[1]
@@ -101,7 +101,7 @@ def test_import_needs_no_extra():
 def test_auto_leaves_a_kernel_that_would_lose(
     monkeypatch, cell, T, B, H, is_training, takes_kernel
 ):
-    monkeypatch.setattr(_payoff, "_MOST_WEIGHTS", 2**30)
+    monkeypatch.setattr(_crossover, "_MOST_WEIGHTS", 2**30)
     launched, find = [], _extension._function
     monkeypatch.setattr(_extension, "_function", lambda *a: launched.append(a) or find(*a))
     model, x = cell(2, H).requires_grad_(is_training), torch.randn(B, T, 2)
@@ -112,10 +112,10 @@ def test_auto_leaves_a_kernel_that_would_lose(
         assert bool(launched) == expected
 
 
-def test_narrow_kernels_leave_wide_layers_to_the_twin(monkeypatch):
+def test_narrow_kernels_leave_wide_layers_to_the_reference(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     with instruction_set("generic"):
-        monkeypatch.setattr(_payoff, "_MOST_WEIGHTS", _payoff._most_weights())
+        monkeypatch.setattr(_crossover, "_MOST_WEIGHTS", _crossover._most_weights())
     x = torch.empty(64, 50, 1)
-    assert [_payoff.lmn_pays(x, H, H, True) for H in (128, 256)] == [True, False]
-    assert [_payoff.lstm_pays(x, H) for H in (128, 256)] == [True, False]
+    assert [_crossover.lmn_is_faster(x, H, H, True) for H in (128, 256)] == [True, False]
+    assert [_crossover.lstm_is_faster(x, H) for H in (128, 256)] == [True, False]

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from helpers import assert_near, padded, ragged, strided
-from op_cases import assert_lmn_equals_twin, make_lmn_inputs, results_and_gradients
+from op_cases import assert_lmn_equals_reference, make_lmn_inputs, results_and_gradients
 
 import fastcl
 from fastcl.ops import _lengths, lmn
@@ -26,17 +26,17 @@ SHAPES = [
 
 @pytest.mark.parametrize("is_ragged", [False, True])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_equals_twin(kernel, dtype, shape, is_ragged):
+def test_equals_reference(kernel, dtype, shape, is_ragged):
     inputs, lengths = make_lmn_inputs(*shape, dtype, kernel), None
     if is_ragged:
         inputs["x"], lengths = ragged(inputs["x"])
-    assert_lmn_equals_twin(inputs, lengths)
+    assert_lmn_equals_reference(inputs, lengths)
 
 
 def test_strided_inputs_and_gradients(kernel, dtype):
     inputs = make_lmn_inputs(5, 6, 3, 19, 21, dtype, kernel)
     inputs["x"], lengths = ragged(inputs["x"])
-    assert_lmn_equals_twin(inputs, lengths, strided)
+    assert_lmn_equals_reference(inputs, lengths, strided)
 
 
 @pytest.mark.parametrize("used", [(0,), (1,), (2,)])
@@ -44,10 +44,10 @@ def test_without_optional_inputs_or_some_gradients(kernel, used):
     inputs = make_lmn_inputs(3, 4, 2, 5, 6, device=kernel)
     for name in ("b_h", "b_m", "m0"):
         del inputs[name]
-    assert_lmn_equals_twin(inputs, torch.tensor([2, 4, 1], dtype=torch.int16), used=used)
+    assert_lmn_equals_reference(inputs, torch.tensor([2, 4, 1], dtype=torch.int16), used=used)
 
 
-def test_twin_follows_the_equations():
+def test_reference_follows_the_equations():
     v = make_lmn_inputs(1, 4, 2, 3, 5)
     m = v["m0"][0]
     for x in v["x"][0]:

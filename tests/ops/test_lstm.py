@@ -1,7 +1,7 @@
 import pytest
 import torch
 from helpers import assert_near, ragged, strided
-from op_cases import assert_lstm_equals_twin, flat_lstm, make_lstm_inputs
+from op_cases import assert_lstm_equals_reference, flat_lstm, make_lstm_inputs
 
 import fastcl
 
@@ -10,19 +10,21 @@ SHAPES = [(1, 1, 1, 1), (2, 3, 0, 5), (3, 5, 4, 8), (7, 4, 9, 17), (5, 3, 3, 33)
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("is_ragged", [False, True])
-def test_equals_twin(kernel, dtype, shape, is_ragged):
+def test_equals_reference(kernel, dtype, shape, is_ragged):
     inputs, lengths = make_lstm_inputs(*shape, dtype, kernel), None
     if is_ragged:
         inputs["x"], lengths = ragged(inputs["x"])
         lengths = lengths.to(kernel)
-    assert_lstm_equals_twin(inputs, lengths)
+    assert_lstm_equals_reference(inputs, lengths)
 
 
 @pytest.mark.parametrize("used", [(0,), (1,), (2,)])
 def test_any_one_result_from_a_zero_state_with_odd_strides(kernel, used):
     inputs = make_lstm_inputs(4, 5, 3, 9, device=kernel)
     x, lengths = ragged(inputs["x"])
-    assert_lstm_equals_twin({"x": x, "weight": inputs["weight"]}, lengths.to(kernel), strided, used)
+    assert_lstm_equals_reference(
+        {"x": x, "weight": inputs["weight"]}, lengths.to(kernel), strided, used
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
@@ -30,7 +32,7 @@ def test_many_blocks_of_steps(backend, set_threads, threads):
     set_threads(threads)
     inputs = make_lstm_inputs(9, 131, 5, 20, device=backend)
     inputs["x"], lengths = ragged(inputs["x"])
-    assert_lstm_equals_twin(inputs, lengths.to(backend))
+    assert_lstm_equals_reference(inputs, lengths.to(backend))
 
 
 def test_gradcheck(backend):

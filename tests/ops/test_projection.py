@@ -108,7 +108,7 @@ def test_opposite_rows_count_as_dependent_only_below_the_limit(implementation, a
     ("K", "P"), [(1, 2), (1, 255), (2, 256), (3, 257), (4, 513), (9, 70_001), (33, 1031)]
 )
 @pytest.mark.parametrize("arrange", [torch.clone, strided])
-def test_equals_twin(kernel, dtype, K, P, arrange):
+def test_equals_reference(kernel, dtype, K, P, arrange):
     grad, rows = (value.to(kernel, dtype) for value in make_problem("random", K, P))
     grad -= rows[0] * 2
     with fastcl.backend("torch"):

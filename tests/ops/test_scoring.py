@@ -21,7 +21,7 @@ SHAPES = [
 
 @pytest.mark.parametrize("is_ragged", [False, True])
 @pytest.mark.parametrize(("B", "T", "D", "widths"), SHAPES)
-def test_equals_twin(kernel, dtype, B, T, D, widths, is_ragged):
+def test_equals_reference(kernel, dtype, B, T, D, widths, is_ragged):
     x, weights = torch.randn(B, T, D).to(kernel, dtype), make_weights(D, widths, dtype, kernel)
     x, lengths = ragged(x) if is_ragged else (x, None)
     assert_near(score(x, weights, lengths), exact_errors(x, weights, lengths))

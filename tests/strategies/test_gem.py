@@ -103,8 +103,8 @@ def test_a_copy_goes_on_like_the_original(clone):
     gem, task = GEM(make_model(), margin=0.5, refresh_every=2), make_task(1)
     learn(gem, [make_task(0)])
     train(gem, task)
-    twin = clone(gem)
-    assert same_bits(learn(gem, [task]), learn(twin, [task]))
+    other = clone(gem)
+    assert same_bits(learn(gem, [task]), learn(other, [task]))
 
 
 def test_chunks_give_the_one_batch_gradient():

@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from fastcl._batches import Samples, leaves
 from fastcl.data.samples import SampleSet
 from fastcl.experiments.methods.learner import GimLearner, JointLearner, Learner, NetworkLearner
-from fastcl.strategies._embeddings import embed
+from fastcl.strategies._layer_inputs import embed
 
 _CURVE_SAMPLES = 200
 _DRIFT_SAMPLES = 100

@@ -1,4 +1,4 @@
-"""The twin of the LSTM kernel, through torch's own fused LSTM."""
+"""The reference of the LSTM kernel, through torch's own fused LSTM."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from fastcl.ops._lengths import clean_padding, last_step
 _SATURATING = 1e9  # Drives a sigmoid to exactly 0 or 1, whatever else reaches it.
 
 
-def lstm_twin(
+def lstm_reference(
     x: Tensor,
     weight: Tensor,
     lengths: Tensor | None = None,

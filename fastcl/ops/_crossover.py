@@ -1,4 +1,4 @@
-"""The shapes at which a CPU kernel would lose to its twin, as `bench/crossover.py` measures them.
+"""The shapes at which a CPU kernel would lose to its reference; see `bench/crossover.py`.
 
 A kernel first copies its weights into its own layout, which few steps cannot repay. It then gives
 each thread whole batch rows, so with few rows and weights that outgrow the cache, every thread
@@ -30,8 +30,8 @@ def _most_weights() -> float:
 _MOST_WEIGHTS = _most_weights()
 
 
-def lmn_pays(x: Tensor, H: int, M: int, is_training: bool) -> bool:
-    if not is_eager():  # A compiled twin would unroll its loop.
+def lmn_is_faster(x: Tensor, H: int, M: int, is_training: bool) -> bool:
+    if not is_eager():  # A compiled reference would unroll its loop.
         return True
     (B, T, _), weights = x.shape, M * (2 * H + M)
     if weights > _MOST_WEIGHTS:
@@ -42,10 +42,10 @@ def lmn_pays(x: Tensor, H: int, M: int, is_training: bool) -> bool:
     return not (is_short and B * T < 128) and not _starves(x, weights)
 
 
-def lstm_pays(x: Tensor, H: int) -> bool:
-    if not is_eager():  # Its twin would break the graph.
+def lstm_is_faster(x: Tensor, H: int) -> bool:
+    if not is_eager():  # Its reference would break the graph.
         return True
-    # That twin copies the weights too, so only long sequences can starve.
+    # That reference copies the weights too, so only long sequences can starve.
     weights = 4 * H * H
     return weights <= _MOST_WEIGHTS and (x.shape[1] < 32 or not _starves(x, weights))
 
