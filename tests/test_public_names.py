@@ -1,65 +1,102 @@
-"""Pins every public name, signature and flag, since users' programs depend on them.
-
-After adding to the API: python tests/test_public_names.py > tests/public_names.txt
-A line that is there may only gain optional arguments.
-"""
+"""The two promises: nothing that was released is removed, narrowed or rewritten."""
 
 import argparse
-import importlib
-import inspect
+import hashlib
+import json
 from pathlib import Path
 
-from fastcl import cli
+import public_api
+import pytest
+
+from fastcl import metrics, nn, strategies
 from fastcl.experiments.methods import METHODS
-from fastcl.experiments.scenarios import SCENARIOS
+from fastcl.experiments.recipe import SETTINGS
+from fastcl.strategies import EWC, GEM, Strategy, ewc
 
-MODULES = ("", ".data", ".experiments", ".lightning", ".metrics", ".nn", ".ops", ".strategies")
-
-
-def signature(function):
-    bare = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in bare.parameters.values()]
-    text = str(bare.replace(parameters=parameters, return_annotation=bare.empty))
-    return text.replace("self, ", "").replace("(self)", "()")
-
-
-def is_ours(value):
-    return str(getattr(value, "__module__", "")).startswith("fastcl")
+TESTS = Path(__file__).parent
+# What each release left here, and the start of its SHA-256. A release adds lines; none changes.
+FROZEN = {
+    "released/2316f51.json": "ff94e09719541b38",
+    "stored/format-1": "3e8ab46cb8fd169f",
+}
 
 
-def members(cls):
-    if is_ours(cls.__init__):
-        yield signature(cls.__init__)
-    for name in dir(cls):
-        value = getattr(cls, name)
-        if isinstance(value, property) and is_ours(value.fget) and name[0] != "_":
-            yield f".{name}"
-        elif callable(value) and is_ours(value) and (name[0] != "_" or name == "__call__"):
-            yield f".{name}{signature(value)}"
+def breaks():
+    current = public_api.describe()
+    lists = [json.loads(path.read_text()) for path in TESTS.glob("released/*.json")]
+    return [found for released in lists for found in public_api.breaks(released, current)]
 
 
-def public_names():
-    for module in (importlib.import_module(f"fastcl{name}") for name in MODULES):
-        defined = [
-            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
-        ]
-        for name in sorted(n for n in getattr(module, "__all__", defined) if n[0] != "_"):
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield path + (signature(value) if inspect.isfunction(value) else "")
-            yield from (path + text for text in (members(value) if inspect.isclass(value) else ()))
-
-    (commands,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for command, parser in commands.choices.items():
-        for action in parser._actions[1:]:
-            yield f"fastcl {command} {(action.option_strings or [action.dest])[0]}"
-    yield from (f"method {name}" for name in METHODS)
-    yield from (f"scenario {name}: {', '.join(own.presets)}" for name, own in SCENARIOS.items())
+def test_every_released_name_works_as_it_did():
+    assert breaks() == []
 
 
-def test_public_names_are_as_pinned():
-    pinned = Path(__file__).with_name("public_names.txt").read_text().splitlines()
-    assert list(public_names()) == pinned
+@pytest.mark.parametrize("name", FROZEN)
+def test_released_files_are_never_rewritten(name):
+    paths = sorted((TESTS / name).glob("[!.]*")) or [TESTS / name]
+    content = b"".join(path.read_bytes().replace(b"\r\n", b"\n") for path in paths)
+    assert hashlib.sha256(content).hexdigest()[:16] == FROZEN[name]
 
 
-if __name__ == "__main__":
-    print(*public_names(), sep="\n")
+def ours(function):
+    function.__module__ = "fastcl.changed"
+    return function
+
+
+def forgets_its_temperature(patch, build=strategies.LwF.__init__):
+    def init(self, model, strength=1.0, temperature=2.0, old_outputs=None, **options):
+        build(self, model, strength, temperature, old_outputs, **options)
+        del self.temperature
+
+    patch.setattr(strategies.LwF, "__init__", ours(init))
+
+
+def refuses_a_seed(patch, build=Strategy.__init__):
+    def init(self, model, *, forward=None, loss=None, process_group=None):
+        build(self, model, forward=forward, loss=loss, process_group=process_group)
+
+    patch.setattr(Strategy, "__init__", ours(init))
+
+
+def drops_a_flag(patch, add=argparse.ArgumentParser.add_argument):
+    def add_others(self, *flags, **options):
+        return None if "--resume" in flags else add(self, *flags, **options)
+
+    patch.setattr(argparse.ArgumentParser, "add_argument", add_others)
+
+
+def replaces(owner, name, function):
+    return lambda patch: patch.setattr(owner, name, ours(function))
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda patch: patch.delattr(nn, "KAF"), "fastcl.nn.KAF is gone"),
+        (lambda patch: patch.delattr(metrics, "evaluate"), "fastcl.metrics.evaluate is gone"),
+        (lambda patch: patch.delattr(EWC, "importance"), "EWC.importance is gone"),
+        (forgets_its_temperature, "LwF.temperature is gone"),
+        (refuses_a_seed, "GEM no longer takes seed"),
+        (
+            lambda patch: patch.setattr(Strategy, "model", property(Strategy.model.fget)),
+            "Naive.model has lost assignment",
+        ),
+        (replaces(GEM, "step", lambda self, optimizer, batch: 0), "takes batch in another way"),
+        (replaces(GEM, "step", lambda self, batch, *, optimizer: 0), "optimizer in another way"),
+        (replaces(GEM, "step", lambda self, batch, optimizer, /: 0), "takes batch in another way"),
+        (replaces(GEM, "step", lambda self, batch, optimizer, task: 0), "now requires task"),
+        (replaces(nn.GIM, "novelty", lambda self, x, lengths: 0), "another default for lengths"),
+        (lambda patch: patch.setattr(ewc, "ESTIMATES", ("exact",)), "has lost fisher=sampled"),
+        (lambda patch: patch.delitem(SETTINGS, "margin"), "run_experiment no longer takes margin"),
+        (lambda patch: patch.delitem(METHODS, "agem"), "method agem is gone"),
+        (drops_a_flag, "fastcl run --resume is gone"),
+    ],
+)
+def test_each_kind_of_break_is_found(monkeypatch, change, expected):
+    change(monkeypatch)
+    assert any(found.endswith(expected) for found in breaks())
+
+
+def test_an_optional_argument_is_no_break(monkeypatch):
+    replaces(GEM, "step", lambda self, batch, optimizer, closure=None: 0)(monkeypatch)
+    assert breaks() == []
