@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import one_hot
 
@@ -13,10 +14,8 @@ from fastcl._ranks import Ranks
 from fastcl.nn._growing import GrowingModule
 from fastcl.nn._moments import moments
 from fastcl.nn._reservoir import RandomFeatures, random_weights
-from fastcl.nn.gate import Gate
+from fastcl.nn.gate import Batches, Gate
 from fastcl.ops._lengths import checked_lengths, real_steps
-
-Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
 
 _RIDGE = 0.005  # Features have unit length, so this suits any number of samples.
 _ROUNDING = 1e-5  # More ridge, as a share of the diagonal, to outweigh the sums' rounding.
@@ -37,6 +36,8 @@ class AnalyticGate(Gate, GrowingModule):
         features: Random features. The state grows with their square.
     """
 
+    name = "analytic"
+
     def __init__(self, input_size: int, units: int = 128, features: int = 2000) -> None:
         super().__init__()
         self.input_size = checked_count("input_size", input_size)
@@ -53,6 +54,16 @@ class AnalyticGate(Gate, GrowingModule):
             )  # a triangle
         self.class_counts: list[int] = []  # of each task learned so far
         self._ready: tuple[RandomFeatures, Tensor] | None = None
+
+    def end_task(self, batches: Batches, class_counts: list[int], process_group: Any) -> None:
+        if not self.awaits_end(len(class_counts)):
+            raise RuntimeError("this task has ended already; call add_task for the next")
+        if process_group is None and dist.is_available() and dist.is_initialized():
+            process_group = dist.group.WORLD
+        self.learn_task(batches, class_counts[-1], process_group)
+
+    def awaits_end(self, task_count: int) -> bool:
+        return len(self.class_counts) < task_count
 
     @torch.no_grad()
     def learn_task(self, batches: Batches, class_count: int, process_group: Any = None) -> None:

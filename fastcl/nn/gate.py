@@ -1,21 +1,43 @@
 """Gates pick a task for a sequence. The paper's asks which autoencoder reconstructs it best."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastcl._checks import check_per_sample
 from fastcl._precision import widened
+from fastcl.nn._growing import freeze
 from fastcl.nn.autoencoder import LSTMAutoencoder
 from fastcl.ops._scoring import score
+
+Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
 
 _SHARPNESS = 10.0  # From the log of an autoencoder's error to log-odds.
 
 
 class Gate(nn.Module):
-    """What GIM asks of a gate. No result has a gradient."""
+    """What GIM asks of a gate. No result but `loss` has a gradient."""
+
+    name: str  # as `GIM(gate=...)` takes it
+    # Whether the likeliest class is always the routed expert's favourite, so later ones can rest.
+    defers_to_one_expert = False
+
+    def add_task(self, input_size: int, units: int, like: Tensor) -> None:
+        """Makes room for a new task, on the device and in the dtype of `like`."""
+
+    def loss(self, x: Tensor, lengths: Tensor | None = None) -> Tensor | float:
+        """What the gate adds to the training loss of the newest task."""
+        return 0.0
+
+    def end_task(self, batches: Batches, class_counts: list[int], process_group: Any) -> None:
+        """Is shown the newest task's batches. `class_counts` has one entry for every task."""
+
+    def awaits_end(self, task_count: int) -> bool:
+        """Whether it cannot route among this many tasks before `end_task`."""
+        return False
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """How badly each sequence fits each task, [B, N]."""
@@ -44,9 +66,15 @@ class Gate(nn.Module):
         errors = self.errors(x, lengths)
         return errors.masked_fill(errors.isnan(), math.inf).amin(1)
 
+    def _grow_to(self, state: Mapping[str, Any]) -> None:
+        """Before a state is loaded, adds whatever `end_task` would have."""
+
 
 class AutoencoderGate(Gate):
     """One autoencoder per task, all scored in one call. Their widths may differ."""
+
+    name = "autoencoder"
+    defers_to_one_expert = True
 
     def __init__(self, autoencoders: Iterable[LSTMAutoencoder] = ()) -> None:
         super().__init__()
@@ -65,6 +93,17 @@ class AutoencoderGate(Gate):
                 f"and {autoencoder.input_size}"
             )
         self.autoencoders.append(autoencoder)
+
+    def add_task(self, input_size: int, units: int, like: Tensor) -> None:
+        """Freezes the present autoencoders, and adds one."""
+        autoencoder = LSTMAutoencoder(input_size, units).to(like).train(self.training)
+        freeze(self)
+        self.append(autoencoder)
+
+    def loss(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The newest autoencoder's mean error."""
+        newest: Any = self.autoencoders[-1]
+        return newest.loss(x, lengths)
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Each autoencoder's mean squared error on each sequence, [B, N], detached."""

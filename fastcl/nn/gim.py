@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -19,14 +18,13 @@ from fastcl._checks import (
     tasks_in,
 )
 from fastcl._precision import narrowed, widened
-from fastcl.nn._growing import GrowingModule, freeze
+from fastcl.nn._growing import GrowingModule
 from fastcl.nn.analytic import AnalyticGate
-from fastcl.nn.autoencoder import LSTMAutoencoder
-from fastcl.nn.gate import AutoencoderGate
+from fastcl.nn.gate import AutoencoderGate, Gate
 from fastcl.nn.progressive import ProgressiveRNN
 from fastcl.ops._library import is_eager
 
-GATES = ("autoencoder", "analytic")
+GATES = (AutoencoderGate.name, AnalyticGate.name)
 
 
 class GIM(GrowingModule):
@@ -65,9 +63,11 @@ class GIM(GrowingModule):
             gate_size = 128 if gate == "analytic" else hidden_size
         self.gate_size = checked_count("gate_size", gate_size)
         self.gate_features = checked_count("gate_features", gate_features)
-        self.gate: AnalyticGate | AutoencoderGate = AutoencoderGate()
-        if gate == "analytic":
-            self.gate = AnalyticGate(input_size, self.gate_size, self.gate_features)
+        self.gate: Gate = (
+            AnalyticGate(input_size, self.gate_size, self.gate_features)
+            if gate == "analytic"
+            else AutoencoderGate()
+        )
         self.orthogonality = checked_non_negative("orthogonality", orthogonality)
 
     @property
@@ -91,7 +91,7 @@ class GIM(GrowingModule):
             "input_size": experts.input_size,
             "hidden_size": experts.hidden_size,
             "cell": experts.cell,
-            "gate": "analytic" if isinstance(self.gate, AnalyticGate) else "autoencoder",
+            "gate": self.gate.name,
             "memory_size": experts.memory_size,
             "gate_size": self.gate_size,
             "gate_features": self.gate_features,
@@ -110,11 +110,7 @@ class GIM(GrowingModule):
         positions, known = self._positions_of(y, len(x))
         # Where labels cannot be read without a stall, a foreign one shows as a NaN loss.
         losses = cross_entropy(logits, positions, reduction="none")
-        loss = losses.masked_fill(~known, math.nan).mean()
-
-        if isinstance(self.gate, AutoencoderGate):
-            newest: Any = self.gate.autoencoders[-1]
-            loss = loss + newest.loss(x, lengths)
+        loss = losses.masked_fill(~known, math.nan).mean() + self.gate.loss(x, lengths)
         if self.orthogonality:
             loss = loss + self.orthogonality * self.experts.orthogonality_penalty()
         return loss
@@ -126,15 +122,10 @@ class GIM(GrowingModule):
         each passes its own shard. The autoencoder gate learns in `forward`, and reads no batch.
         """
         self._check_has_tasks()
-        if isinstance(self.gate, AnalyticGate):
-            if len(self.gate.class_counts) == self.task_count:
-                raise RuntimeError("this task has ended already; call add_task for the next")
-            if process_group is None and dist.is_available() and dist.is_initialized():
-                process_group = dist.group.WORLD
-            batches = _Relabelled(self, loader)
-            # An iterator must stay one, so that the gate knows it cannot be read twice.
-            once = iter(batches) if isinstance(loader, Iterator) else batches
-            self.gate.learn_task(once, len(self.task_classes[-1]), process_group)
+        batches = _Relabelled(self, loader)
+        # An iterator must stay one, so that the gate knows it cannot be read twice.
+        once = iter(batches) if isinstance(loader, Iterator) else batches
+        self.gate.end_task(once, [len(classes) for classes in self.task_classes], process_group)
 
     def route(
         self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
@@ -164,8 +155,7 @@ class GIM(GrowingModule):
         By default, the likeliest of `predict_proba`. One expert answers alone if `task` names it,
         as one index or one per sample, or if the gate picks it for each of `groups`.
         """
-        # With autoencoders the routed expert's favourite is the likeliest, so later ones can rest.
-        if task is None and groups is None and isinstance(self.gate, AnalyticGate):
+        if task is None and groups is None and not self.gate.defers_to_one_expert:
             return self.classes[self.predict_proba(x, lengths).argmax(1)]
         tasks = self._tasks_for(x, lengths, task, groups)
         labels, task_classes = tasks.new_empty(len(tasks)), self.task_classes
@@ -219,10 +209,7 @@ class GIM(GrowingModule):
 
     def _add_task(self, labels: list[int]) -> None:
         buffer = torch.tensor(labels, device=self._placement.device)
-        if isinstance(self.gate, AutoencoderGate):
-            autoencoder = self._placed(LSTMAutoencoder(self.experts.input_size, self.gate_size))
-            freeze(self.gate)
-            self.gate.append(autoencoder)
+        self.gate.add_task(self.experts.input_size, self.gate_size, self._placement)
         self.experts.add_task(len(labels))
         self.register_buffer(f"classes_{self.task_count - 1}", buffer)
 
@@ -242,7 +229,7 @@ class GIM(GrowingModule):
             raise RuntimeError("the model has no tasks yet; call add_task first")
 
     def _check_task_ended(self) -> None:
-        if isinstance(self.gate, AnalyticGate) and len(self.gate.class_counts) < self.task_count:
+        if self.gate.awaits_end(self.task_count):
             raise RuntimeError(
                 "the analytic gate has not seen the newest task; call end_task(loader) first. "
                 "Until then, only predict(..., task=) can answer"
@@ -258,8 +245,7 @@ class GIM(GrowingModule):
     def _grow_to(self, state: Mapping[str, Any]) -> None:
         while (key := f"classes_{self.task_count}") in state:
             self._add_task(checked_labels("classes", state[key].tolist()))
-        if isinstance(self.gate, AnalyticGate):
-            self.gate._grow_to({key.removeprefix("gate."): value for key, value in state.items()})
+        self.gate._grow_to({key.removeprefix("gate."): value for key, value in state.items()})
 
 
 class _Relabelled:

@@ -34,6 +34,14 @@ class LSTM(nn.Module):
             outputs, (last, _) = lstm(widened(x), widened(weight), checked_lengths(lengths, x))
         return narrowed(outputs, weight.dtype), narrowed(last, weight.dtype)
 
+    def states(self, x: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """What the next expert reads at each step, and then the final state, as in `LMN`."""
+        return self(x, lengths)
+
+    def orthogonality_penalty(self) -> Tensor:
+        """Zero, since an LSTM has no linear memory."""
+        return self.weight.new_zeros(())
+
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"
 

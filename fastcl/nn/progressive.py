@@ -116,10 +116,8 @@ class ProgressiveRNN(GrowingModule):
 
     def orthogonality_penalty(self) -> Tensor:
         """`LMN.orthogonality_penalty` of the newest module; zero for LSTM cells."""
-        newest = self.cells[-1] if self.cells else None
-        if isinstance(newest, LMN):
-            return newest.orthogonality_penalty()
-        return self._placement.new_zeros(())
+        newest: Any = self.cells[-1] if self.cells else None
+        return self._placement.new_zeros(()) if newest is None else newest.orthogonality_penalty()
 
     def _check_input(self, x: Tensor) -> None:
         if not self.cells:
@@ -130,10 +128,8 @@ class ProgressiveRNN(GrowingModule):
         self, index: int, x: Tensor, lateral: list[Tensor], lengths: Tensor | None
     ) -> tuple[list[Tensor], Tensor]:
         """What the next module reads, led by what the head reads, and the final state."""
-        cell, inputs = self.cells[index], torch.cat([x, *lateral], 2) if lateral else x
-        *states, last = (
-            cell.states(inputs, lengths) if isinstance(cell, LMN) else cell(inputs, lengths)
-        )
+        cell: Any = self.cells[index]
+        *states, last = cell.states(torch.cat([x, *lateral], 2) if lateral else x, lengths)
         return states, last
 
     def _empty_copy(self) -> "ProgressiveRNN":
