@@ -21,7 +21,7 @@ from fastcl.data import read_idx
 from fastcl.data.idx import find_idx
 from fastcl.metrics import evaluate
 from fastcl.nn import MultiHeadClassifier
-from fastcl.strategies import AGEM, EWC, GEM, SI, LwF, Naive
+from fastcl.strategies import AGEM, EWC, GEM, SI, DERPlusPlus, LwF, Naive, OnlineReplay
 
 
 @dataclass
@@ -37,10 +37,32 @@ class Setup:
     strength: float = 0
     has_heads: bool = False
     activation: Callable = nn.ReLU
+    has_xavier_start: bool = False
+    is_raw: bool = False
 
 
 def one_pass(strategy, learning_rate):
-    return Setup(strategy, (100, 100), SGD, learning_rate, 10, 1, permutations=20, examples=1000)
+    return Setup(
+        strategy,
+        (100, 100),
+        SGD,
+        learning_rate,
+        10,
+        1,
+        permutations=20,
+        examples=1000,
+        has_xavier_start=True,
+    )
+
+
+def mammoth(method, learning_rate, batch_size, permutations=0, **options):
+    """Its replay takes one mean where ours adds two, so our rates for that are half of its own."""
+    return Setup(
+        lambda model, _: method(model, 500, batch_size, **options),
+        *((100, 100), SGD, learning_rate, batch_size, 1, permutations),
+        has_xavier_start=True,
+        is_raw=True,
+    )
 
 
 def lwf(model, strength):
@@ -57,6 +79,10 @@ SETUPS = {
     "si": Setup(SI, (1000,), Adam, 1e-3, 256, 10, permutations=10, strength=1),
     "si-split": Setup(SI, (256, 256), Adam, 1e-3, 64, 10, strength=1, has_heads=True),
     "lwf-split": Setup(lwf, (200,), SGD, 1e-3, 128, 21, strength=1, activation=nn.Tanh),
+    "replay-split": mammoth(OnlineReplay, 0.05, 10),
+    "replay-permuted": mammoth(OnlineReplay, 0.1, 128, permutations=20),
+    "der++-split": mammoth(DERPlusPlus, 0.03, 10, alpha=1, beta=0.5),
+    "der++-permuted": mammoth(DERPlusPlus, 0.2, 128, permutations=20, alpha=1, beta=0.5),
 }
 
 
@@ -70,7 +96,7 @@ class Mlp(nn.Module):
         self.trunk = nn.Sequential(*layers)
         self.head = MultiHeadClassifier(sizes[-1], [2] * 5 if setup.has_heads else [10])
         for layer in self.modules():
-            if setup.examples and isinstance(layer, nn.Linear):  # as in the GEM paper
+            if setup.has_xavier_start and isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)
                 nn.init.zeros_(layer.bias)
 
@@ -130,10 +156,11 @@ def main():
     )
     arguments = parser.parse_args()
 
-    train, test = (read_split(arguments.folder, n, not arguments.raw) for n in ("train", "t10k"))
-    if arguments.validate:
-        train, test = zip(*(part.split(50_000) for part in train), strict=True)
     for name in arguments.names:
+        standardise = not (arguments.raw or SETUPS[name].is_raw)
+        train, test = (read_split(arguments.folder, n, standardise) for n in ("train", "t10k"))
+        if arguments.validate:
+            train, test = zip(*(part.split(50_000) for part in train), strict=True)
         setup, start = SETUPS[name], time.perf_counter()
         strength = setup.strength if arguments.strength is None else arguments.strength
         task_count = arguments.tasks or setup.permutations or 5

@@ -14,6 +14,10 @@ from fastcl._precision import FLOATS, may_mix
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
+class SettingError(ValueError):
+    """A run that cannot run as asked. The message is one line, and names the cause."""
+
+
 def check_tensors(*arguments: tuple[str, Any, str]) -> dict[str, int]:
     """Checks floating-point tensors against each other, and returns the size of each letter.
 
@@ -134,3 +138,19 @@ def checked_positive(name: str, value: Any) -> float:
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def checked_callable(name: str, value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, got {value!r}")
+    return value
+
+
+def checked_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).item()
+    except Exception as error:  # Each missing backend fails in its own way.
+        reason = " ".join(str(error).split())[:200]
+        raise SettingError(f"the device {str(name)!r} cannot be used: {reason}") from None
+    return device

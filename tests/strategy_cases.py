@@ -6,7 +6,18 @@ import torch
 from torch import nn
 
 from fastcl.nn import MultiHeadClassifier
-from fastcl.strategies import AGEM, EWC, GEM, SI, EmbeddingRegularization, LwF, Naive, Replay
+from fastcl.strategies import (
+    AGEM,
+    EWC,
+    GEM,
+    SI,
+    DERPlusPlus,
+    EmbeddingRegularization,
+    LwF,
+    Naive,
+    OnlineReplay,
+    Replay,
+)
 
 Embedding = partial(EmbeddingRegularization, memory_size=32, sample_size=16)
 
@@ -25,12 +36,18 @@ PENALTIES = {
     },
     "embedding two-step": partial(Embedding, two_step=True),
 }
+# These need no end_task.
+ONLINE = {
+    "online replay": partial(OnlineReplay, capacity=40, sample_size=16),
+    "der++": partial(DERPlusPlus, capacity=40, sample_size=16),
+}
 METHODS = {
     "gem": partial(GEM, memory_size=32, margin=0.5),
     "gem sampled": partial(GEM, memory_size=32, margin=0.5, sample_size=16),
     "gem staggered": partial(GEM, memory_size=32, margin=0.5, sample_size=16, refresh_every=2),
     "agem": partial(AGEM, memory_size=32, sample_size=24),
     "replay": partial(Replay, memory_size=32),
+    **ONLINE,
     **PENALTIES,
 }
 STRATEGIES = {"naive": Naive, **METHODS}

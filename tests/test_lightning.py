@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import assert_same_weights, run_python
 from lightning.pytorch.plugins import MixedPrecision
-from strategy_cases import STRATEGIES, learn, make_model, make_task
+from strategy_cases import ONLINE, STRATEGIES, learn, make_model, make_task
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastcl.lightning import StrategyCallback
@@ -49,7 +49,7 @@ def scaling():
 
 
 @pytest.mark.parametrize(
-    "name", ["gem", "agem", "replay", "ewc exact", "si", "lwf", "embedding distance"]
+    "name", ["gem", "agem", "replay", "ewc exact", "si", "lwf", "embedding distance", *ONLINE]
 )
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_accumulating_trainer_equals_the_plain_loop(name, is_scaled):

@@ -1,13 +1,18 @@
 """Continual-learning methods that fit into the user's own training loop."""
 
+from fastcl.strategies._episodic import EpisodicStrategy
 from fastcl.strategies.agem import AGEM
-from fastcl.strategies.base import Strategy
+from fastcl.strategies.base import Options, Strategy
+from fastcl.strategies.der import DERPlusPlus
+from fastcl.strategies.draw import Draw
 from fastcl.strategies.embedding import EmbeddingRegularization
 from fastcl.strategies.ewc import EWC
 from fastcl.strategies.gem import GEM
 from fastcl.strategies.lwf import LwF
 from fastcl.strategies.naive import Naive
+from fastcl.strategies.online_replay import OnlineReplay
 from fastcl.strategies.replay import Replay
+from fastcl.strategies.reservoir import Reservoir
 from fastcl.strategies.si import SI
 
 __all__ = [
@@ -15,9 +20,15 @@ __all__ = [
     "EWC",
     "GEM",
     "SI",
+    "DERPlusPlus",
+    "Draw",
     "EmbeddingRegularization",
+    "EpisodicStrategy",
     "LwF",
     "Naive",
+    "OnlineReplay",
+    "Options",
     "Replay",
+    "Reservoir",
     "Strategy",
 ]

@@ -1,20 +1,27 @@
 """The base of strategies that keep samples of past tasks."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fastcl._batches import Batch, Samples
-from fastcl._checks import checked_count
-from fastcl._model import dtype_of, placed, trainable
-from fastcl._precision import FLOATS
-from fastcl._wrappers import distributed_wrapper
-from fastcl.strategies._memory import Collate, TaskMemory, in_chunks
-from fastcl.strategies.base import Options, Strategy, checked_callable
-
-_FLOATS_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+from fastcl._batches import Batch, Forward, Samples
+from fastcl._checks import checked_callable, checked_count, checked_index
+from fastcl._model import dtype_of, placed
+from fastcl.strategies._memory import (
+    FLOATS_BY_NAME,
+    Collate,
+    TaskMemory,
+    distinct_positions,
+    dtype_names,
+    in_chunks,
+    join_neighbours,
+)
+from fastcl.strategies._once import OncePerStep
+from fastcl.strategies.base import Loss, Options, Strategy
+from fastcl.strategies.draw import Draw
 
 
 class MemoryOptions(Options, total=False):
@@ -25,7 +32,9 @@ class MemoryOptions(Options, total=False):
 
 
 class EpisodicStrategy(Strategy):
-    """Keeps a uniform sample of each task, on the device where its loader had it.
+    """The base of methods that keep a uniform sample of each task, where its loader had it.
+
+    `end_task` fills the memory, `state_dict` saves it, and `draw` reads it.
 
     Args:
         memory_size: Samples kept per task, over all ranks.
@@ -50,11 +59,32 @@ class EpisodicStrategy(Strategy):
         self._memories: list[TaskMemory] = []
         self._counts: list[int] = []
         self._dtypes: set[torch.dtype] = set()  # The model's, when it stored samples.
+        self._draws: dict[Any, OncePerStep[Draw]] = defaultdict(OncePerStep)
 
     @property
     def memory_counts(self) -> list[int]:
         """How many samples are kept of each finished task, over all ranks."""
         return list(self._counts)
+
+    def draw(self, count: int, task: int | None = None) -> Draw:
+        """Up to `count` different samples of one finished task, or by default of them all.
+
+        The same arguments give the same draw until the next optimizer step, so accumulating
+        micro-batches changes no result.
+        """
+        count = checked_count("count", count)
+        memories = self._memories if task is None else [self._memory_of(task)]
+        return self._draws[count, task].get(self._module, lambda: self._draw_from(memories, count))
+
+    def after_step(self) -> None:
+        self._draws.clear()
+
+    def _memory_of(self, task: int) -> TaskMemory:
+        return self._memories[checked_index("task", task, len(self._memories))]
+
+    def _fill_in_defaults(self, forward: Forward, loss: Loss, collate: Collate | None) -> None:
+        super()._fill_in_defaults(forward, loss, collate)
+        self._collate = self._collate or collate
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         memory = TaskMemory.sample(loader, self.memory_size, generator, self._ranks)
@@ -69,45 +99,39 @@ class EpisodicStrategy(Strategy):
 
     def _set_memories(self, memories: list[TaskMemory]) -> None:
         self._memories = memories
+        self._draws.clear()
 
     def _in_chunks(self, groups: list[Samples]) -> list[Samples]:
         return in_chunks(groups, self.chunk_size, self._collate)
 
-    def _draw_from(self, memory: TaskMemory, count: int) -> tuple[list[Samples], int]:
-        """This rank's part of up to `count` different samples, and how many there are in all."""
-        positions = torch.randperm(memory.size, generator=self._generator, device="cpu")[:count]
-        return self._in_chunks(memory.take(memory.locate(positions)[1])), len(positions)
+    def _draw_from(self, memories: list[TaskMemory], count: int) -> Draw:
+        positions = distinct_positions(sum(m.size for m in memories), count, self._generator)
+        parts, start = [], 0
+        for memory in memories:
+            own = positions - start
+            own = own if len(memories) == 1 else own[(own >= 0) & (own < memory.size)]
+            parts += memory.take(memory.locate(own)[1])
+            start += memory.size
+        chunks = self._in_chunks(join_neighbours(parts) if len(memories) > 1 else parts)
+        return Draw(self, chunks, len(positions), self._dtypes)
 
     def _placed(self, samples: Samples) -> Samples:
         return placed(samples, self._module, self._dtypes)
-
-    def _shares_of_loss(self, chunks: list[Samples], total: int) -> Iterator[Tensor]:
-        """Terms that add up, over all ranks, to the mean loss on `total` samples."""
-        for chunk in chunks:
-            batch = self._placed(chunk).batch
-            loss = self._loss_of(self._forward(self._module, batch), batch)
-            yield loss if chunk.size == total else loss * (chunk.size / total)
-
-    def _as_penalty(self, share: Tensor) -> Tensor:
-        """This rank's share of a sum, in the form whose gradients the wrapper will average."""
-        wrapper = distributed_wrapper(self.model)
-        if wrapper is not None and wrapper.static_graph:
-            # Which heads a draw reaches is chance, and a static graph must always use the same.
-            share = share + sum(p.flatten()[:0].sum() for p in trainable(self._module).values())
-        return share * self._ranks.size
 
     def _state(self) -> dict[str, Any]:
         return {
             "memories": [memory.state() for memory in self._memories],
             "counts": self.memory_counts,
-            "dtypes": [name for name, dtype in _FLOATS_BY_NAME.items() if dtype in self._dtypes],
+            "dtypes": dtype_names(self._dtypes),
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         counts = [checked_count("counts", count) for count in state["counts"]]
-        dtypes = {_FLOATS_BY_NAME[name] for name in state["dtypes"]}
+        dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
         self._set_memories([TaskMemory.from_state(memory) for memory in state["memories"]])
-        self._counts, self._dtypes = counts, dtypes
+        self._counts = counts
+        self._dtypes.clear()  # In place, since lasting draws share this set.
+        self._dtypes.update(dtypes)
 
 
 class PooledStrategy(EpisodicStrategy):
@@ -116,3 +140,6 @@ class PooledStrategy(EpisodicStrategy):
     def _add_memory(self, memory: TaskMemory) -> None:
         groups = [group for old in (*self._memories, memory) for group in old.groups]
         self._set_memories([TaskMemory.of(groups, self._ranks)])
+
+    def _memory_of(self, task: int) -> TaskMemory:
+        raise ValueError(f"{type(self).__name__} pools its tasks, so task must be None")

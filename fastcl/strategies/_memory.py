@@ -2,19 +2,22 @@
 
 import itertools
 import math
+import random
 import zlib
 from collections import defaultdict, namedtuple
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastcl._batches import Batch, Samples, leaves, require_samples, samples_of, storable
+from fastcl._precision import FLOATS
 from fastcl._ranks import Ranks
 
 Collate = Callable[[list[Any]], Batch]
 _Keyed = list[tuple[Tensor, Samples]]
+FLOATS_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 _FIELDS = "__namedtuple_fields__"
 
 
@@ -71,19 +74,33 @@ class TaskMemory:
         return parts
 
     def state(self) -> dict[str, Any]:
-        groups = [
-            {"batch": _pack(group.batch), "per_sample": _pack(group.per_sample), "size": group.size}
-            for group in self.groups
-        ]
-        return {"groups": groups, "slots": self.slots}
+        return {"groups": [packed(group) for group in self.groups], "slots": self.slots}
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "TaskMemory":
-        groups = [
-            Samples(_unpack(group["batch"]), _unpack(group["per_sample"]), group["size"])
-            for group in state["groups"]
-        ]
-        return TaskMemory(groups, state["slots"].cpu())
+        return TaskMemory([unpacked(group) for group in state["groups"]], state["slots"].cpu())
+
+
+def distinct_positions(size: int, count: int, generator: torch.Generator) -> Tensor:
+    """Up to `count` different random numbers below `size`, at a cost that follows `count`."""
+    if size <= max(1024, 32 * count):  # Then one native shuffle is the faster.
+        return torch.randperm(size, generator=generator, device="cpu")[:count]
+    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    return torch.tensor(random.Random(seed).sample(range(size), count), device="cpu")
+
+
+def packed(samples: Samples) -> dict[str, Any]:
+    """In tensors and plain values."""
+    batch, per_sample = _pack(samples.batch), _pack(samples.per_sample)
+    return {"batch": batch, "per_sample": per_sample, "size": samples.size}
+
+
+def unpacked(state: dict[str, Any]) -> Samples:
+    return Samples(_unpack(state["batch"]), _unpack(state["per_sample"]), state["size"])
+
+
+def dtype_names(dtypes: Collection[torch.dtype | None]) -> list[str]:
+    return [name for name, dtype in FLOATS_BY_NAME.items() if dtype in dtypes]
 
 
 def in_chunks(groups: Sequence[Samples], limit: int, collate: Collate | None) -> list[Samples]:

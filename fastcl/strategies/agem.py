@@ -36,5 +36,5 @@ class AGEM(PooledStrategy):
             self._projector.project(self._module, 1, self._fill, self._ranks)
 
     def _fill(self, layout: FlatLayout, _: range, rows: Tensor) -> None:
-        drawn = self._draw_from(self._memories[0], self.sample_size)
-        layout.fill_with_gradient(rows[0], self._shares_of_loss(*drawn))
+        drawn = self._draw_from(self._memories, self.sample_size)
+        layout.fill_with_gradient(rows[0], drawn._shares_of_loss())

@@ -1,18 +1,23 @@
 """The hooks that every strategy offers to a training loop."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Batch, Forward, default_forward, default_loss
-from fastcl._checks import checked_integer
-from fastcl._model import device_of
+from fastcl._checks import checked_callable, checked_integer
+from fastcl._model import device_of, extra_pass
 from fastcl._precision import without_autocast
 from fastcl._ranks import Ranks
 from fastcl._wrappers import check_supported, distributed_wrapper, parameters_by_name, unwrapped
+from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
+from fastcl.strategies._memory import Collate
 from fastcl.strategies._parameters import fits_within
+from fastcl.strategies.reservoir import Reservoir
 
 STATE_FORMAT = 1
 
@@ -33,6 +38,9 @@ class Strategy:
 
     Call `step` on each batch and `end_task` after each task. A loop with accumulation, clipping
     or a gradient scaler calls the parts of `step` instead.
+
+    A method of your own overrides any of `penalty`, `before_step`, `after_step`, `remember_task`,
+    `get_extra_state` and `set_extra_state`. `docs/own-method.md` writes one out.
 
     Args:
         model: Any module, also compiled or inside `DistributedDataParallel`. It is not changed.
@@ -78,7 +86,7 @@ class Strategy:
 
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         """One optimizer step on `batch`. Returns the loss with its penalty, detached."""
-        return self._descend(self._batch_loss(batch) + self.penalty(batch), optimizer)
+        return self._optimize(self._batch_loss(batch) + self.penalty(batch), optimizer)
 
     def penalty(self, batch: Batch) -> Tensor:
         """A 0-d tensor to add to the loss of `batch`."""
@@ -104,7 +112,7 @@ class Strategy:
             # A shuffling loader draws from the global generator, which would make the rest of
             # training depend on the strategy.
             with torch.random.fork_rng(devices=[]), without_autocast(device_of(self.model)):
-                self._consolidate(loader, own_generator)
+                self._remember(loader, own_generator)
         except BaseException:
             self._generator.set_state(generator_state)
             raise
@@ -112,31 +120,63 @@ class Strategy:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's tensors and plain values, without the model or our own arguments."""
-        return {
-            "format": STATE_FORMAT,
-            "strategy": self._kind(),
-            "rank": [self._ranks.rank, self._ranks.size],
-            "tasks_done": self.tasks_done,
-            "generator": self._generator.get_state(),
-            "shapes": {name: list(value.shape) for name, value in self._parameters().items()},
-            **self._state(),
-        }
+        state = self._whole_state()
+        if unsaved := self._unsaved():
+            warn_of_unsaved(type(self).__name__, unsaved)
+            state["unsaved"] = unsaved
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from `state_dict`. If it fails, nothing has changed."""
         self._check_state(state)
-        generator = torch.Generator()
-        try:
-            self._check_rank(*state["rank"])
-            self._check_shapes(state["shapes"])
-            generator.set_state(state["generator"].cpu())
-            tasks_done = checked_integer("tasks_done", state["tasks_done"])
-            self._load_state(state)
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
-            raise ValueError(f"state is damaged: {error!r}") from error
-        self._generator, self.tasks_done = generator, tasks_done
+        if state.get("unsaved") and not self._overrides("load_state_dict"):
+            warn_of_unsaved(type(self).__name__, state["unsaved"])
+        self._load_whole_state(state)
 
-    # A method overrides these three. Each must change nothing until it can no longer fail.
+    # What a method of your own overrides, beside the three hooks of a step.
+
+    def remember_task(self, loader: Iterable[Batch]) -> None:
+        """Keeps what the method needs of a finished task.
+
+        `end_task` calls it with autocast off, before `tasks_done` grows, and puts back the saved
+        state if it raises. The batches are as the loader yields them.
+        """
+
+    def get_extra_state(self) -> Any:
+        """What a resumed run needs: tensors and plain values, in any nest of lists and dicts.
+
+        Attributes that are a `Reservoir` are saved without this.
+        """
+        return None
+
+    def set_extra_state(self, state: Any) -> None:
+        """Takes back what `get_extra_state` gave. Its tensors may be on another device."""
+        raise ValueError(f"{type(self).__name__} must define set_extra_state to load its state")
+
+    # What it may call. These see the module inside any wrapper, as every extra pass should.
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """A CPU generator that is saved with the state. Ranks share it after an `end_task`."""
+        return self._generator
+
+    def run_model(self, batch: Batch) -> Any:
+        """The model's output on `batch`, through the user's `forward`."""
+        return self._forward(self._module, batch)
+
+    def compute_loss(self, output: Any, batch: Batch) -> Tensor:
+        """The user's mean loss, as a 0-d tensor."""
+        return self._loss_of(output, batch)
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """The model's, under names that no wrapper changes."""
+        return self._parameters()
+
+    def extra_pass(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the model runs in eval mode, and none of its buffers moves."""
+        return extra_pass(self._module)
+
+    # The built-in methods override these three. Each changes nothing until it can no longer fail.
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         pass
@@ -147,7 +187,87 @@ class Strategy:
     def _load_state(self, state: Mapping[str, Any]) -> None:
         pass
 
-    def _descend(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
+    def _remember(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
+        if not self._overrides("remember_task"):
+            self._consolidate(loader, generator)
+            return
+        if isinstance(loader, Iterator) and self._overrides("_consolidate"):
+            loader = list(loader)  # Both hooks read it.
+        before = self._whole_state()
+        try:
+            self._consolidate(loader, generator)
+            self._ranks.together(lambda: self.remember_task(loader))
+        except BaseException:
+            self._load_whole_state(before)
+            raise
+
+    def _whole_state(self) -> dict[str, Any]:
+        state = {
+            "format": STATE_FORMAT,
+            "strategy": type(self).__name__,
+            "rank": [self._ranks.rank, self._ranks.size],
+            "tasks_done": self.tasks_done,
+            "generator": self._generator.get_state(),
+            "shapes": {name: list(value.shape) for name, value in self._parameters().items()},
+            **self._state(),
+        }
+        if not _is_built_in(type(self)):
+            state["extends"] = self._built_in_name()
+        if reservoirs := self._reservoirs():
+            state["reservoirs"] = {name: own.state_dict() for name, own in reservoirs.items()}
+        if self._overrides("get_extra_state"):
+            state["extra"] = copied(self.get_extra_state())
+        return state
+
+    def _load_whole_state(self, state: Mapping[str, Any]) -> None:
+        try:
+            with contextlib.ExitStack() as undo:
+                self._check_rank(*state["rank"])
+                self._check_shapes(state["shapes"])
+                generator = torch.Generator().set_state(state["generator"].cpu())
+                tasks_done = checked_integer("tasks_done", state["tasks_done"])
+                for name, reservoir in self._reservoirs().items():
+                    undo.callback(reservoir.load_state_dict, reservoir.state_dict())
+                    reservoir.load_state_dict(state["reservoirs"][name])
+                if self._overrides("get_extra_state"):
+                    undo.callback(self.set_extra_state, copied(self.get_extra_state()))
+                    self.set_extra_state(copied(state["extra"]))
+                self._load_state(state)
+                undo.pop_all()
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
+            raise ValueError(f"state is damaged: {error!r}") from error
+        self._generator.set_state(generator.get_state())
+        self.tasks_done = tasks_done
+
+    def _reservoirs(self) -> dict[str, Reservoir]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Reservoir)}
+
+    def _unsaved(self) -> list[str]:
+        """Attributes that hold tensors, if the user's subclass makes no attempt to save any."""
+        own_classes = [cls for cls in type(self).__mro__[:-1] if not _is_built_in(cls)]
+        hooks = {"get_extra_state", "state_dict", "_state"}
+        if not own_classes or any(hooks & vars(cls).keys() for cls in own_classes):
+            return []
+        # A built-in method that the class extends saves the private attributes.
+        skipped = ("_",) if self._overrides("_state") else ()
+        attributes = {
+            name: value
+            for name, value in vars(self).items()
+            if not (name.startswith(skipped) or name in {"_forward", "_loss", *self._reservoirs()})
+        }
+        return unsaved_attributes(attributes, self.model, self)
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Strategy, hook)
+
+    def _fill_in_defaults(self, forward: Forward, loss: Loss, collate: Collate | None) -> None:
+        """Lets an experiment describe its batches to a strategy that the user has built."""
+        self._forward = forward if self._forward is default_forward else self._forward
+        self._loss = loss if self._loss is default_loss else self._loss
+        for reservoir in self._reservoirs().values():
+            reservoir.collate = reservoir.collate or collate
+
+    def _optimize(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
         optimizer.zero_grad()
         self.model.zero_grad()  # The optimizer may hold only some of the parameters.
         loss.backward()
@@ -173,12 +293,11 @@ class Strategy:
         """Cross-entropy has its classes in dimension 1; with any other loss they must be last."""
         if not isinstance(logits, Tensor) or logits.ndim < 2:
             found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise ValueError(f"{self._kind()} needs forward to return logits [B, C], got {found}")
+            raise ValueError(f"forward must return logits [B, C], got {found}")
         return logits.movedim(1, -1) if self._loss is default_loss else logits
 
-    def _kind(self) -> str:
-        """The name of our own class, which a user's subclass shares."""
-        return next(c.__name__ for c in type(self).__mro__ if c.__module__.startswith("fastcl."))
+    def _built_in_name(self) -> str:
+        return next(cls.__name__ for cls in type(self).__mro__ if _is_built_in(cls))
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"format", "strategy"} <= state.keys():
@@ -188,8 +307,16 @@ class Strategy:
                 f"state has format {state['format']}, and this fastcl reads {STATE_FORMAT}; "
                 "upgrade fastcl"
             )
-        if state["strategy"] != self._kind():
-            raise ValueError(f"state is from {state['strategy']}, not from {self._kind()}")
+        # A subclass and the built-in method that it extends can take each other's state: 0.1.0
+        # stored the former under the latter's name.
+        source, name = state["strategy"], type(self).__name__
+        are_both_outside = "extends" in state and not _is_built_in(type(self))
+        if state.get("extends", source) != self._built_in_name() or (
+            are_both_outside and source != name
+        ):
+            raise ValueError(f"state is from {source}, not from {name}")
+        if ("extra" in state) != self._overrides("get_extra_state"):
+            raise ValueError(f"state is from {source}, whose extra state is not that of {name}")
 
     def _check_rank(self, rank: int, size: int) -> None:
         if (rank, size) != (self._ranks.rank, self._ranks.size):
@@ -209,7 +336,5 @@ class Strategy:
                 )
 
 
-def checked_callable(name: str, value: Any) -> Any:
-    if value is not None and not callable(value):
-        raise TypeError(f"{name} must be a function or None, got {value!r}")
-    return value
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("fastcl.")

@@ -19,6 +19,7 @@ from fastcl.strategies._memory import TaskMemory, join_neighbours
 from fastcl.strategies._once import OncePerStep
 from fastcl.strategies._parameters import cloned
 from fastcl.strategies._snapshot import Snapshot
+from fastcl.strategies.draw import as_penalty
 
 SAMPLINGS = ("uniform", "frequency", "distance", "reference")
 _LEAST_WEIGHT = 1e-6  # At zero, a sample could never be drawn again.
@@ -106,12 +107,12 @@ class EmbeddingRegularization(EpisodicStrategy):
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         if not self.two_step:
             return super().step(batch, optimizer)
-        loss = self._descend(self._batch_loss(batch), optimizer)
+        loss = self._optimize(self._batch_loss(batch), optimizer)
         if not self._memories or not self.strength:
             return loss
         penalty = self.penalty(batch)
         if self._ranks.size == 1 and penalty.requires_grad:
-            return loss + self._descend(penalty, optimizer)
+            return loss + self._optimize(penalty, optimizer)
         # The wrapper has no part in this pass, so it cannot average the gradients.
         layout = FlatLayout(trainable(self._module).values())
         grad = layout.empty()
@@ -136,13 +137,14 @@ class EmbeddingRegularization(EpisodicStrategy):
             step.batch_directions.append(self._reference_directions([Samples.of(batch)]))
         if self._ranks.size == 1:  # With several, it waits for before_step, which is collective.
             self._reweight(step)
-        return self.strength * self._as_penalty(total)
+        return self.strength * as_penalty(total, self)
 
     def before_step(self) -> None:
         if self._ranks.size > 1 and self._step.value is not None:
             self._reweight(self._step.value)
 
     def after_step(self) -> None:
+        super().after_step()
         self._step.clear()
 
     def _draw(self) -> _Step:

@@ -13,8 +13,8 @@ from fastcl.strategies._gradients import FlatLayout
 from fastcl.strategies._memory import TaskMemory
 from fastcl.strategies._perceptron import Layer, fill_rows, layers_behind
 from fastcl.strategies._projecting import Projector
+from fastcl.strategies.draw import Draw
 
-_Reference = tuple[list[Samples], int]  # this rank's samples, and how many all ranks have
 _TASKS_AT_ONCE = 12
 
 
@@ -48,7 +48,7 @@ class GEM(EpisodicStrategy):
         self.sample_size = (
             None if sample_size is None else checked_count("sample_size", sample_size)
         )
-        self._whole: list[_Reference] = []
+        self._whole: list[Draw] = []
         self._is_perceptron: bool | None = None  # found out anew for each task
         self._joined: dict[range, Samples] = {}
 
@@ -58,7 +58,7 @@ class GEM(EpisodicStrategy):
 
     def _fill(self, layout: FlatLayout, tasks: range, rows: Tensor) -> None:
         references = [
-            self._draw_from(self._memories[task], self.sample_size)
+            self._draw_from([self._memories[task]], self.sample_size)
             if self.sample_size
             else self._whole[task]
             for task in tasks
@@ -67,16 +67,16 @@ class GEM(EpisodicStrategy):
             part = slice(first, first + _TASKS_AT_ONCE)
             if not self._fill_at_once(layout, tasks[part], references[part], rows[part]):
                 for row, reference in zip(rows[part], references[part], strict=True):
-                    layout.fill_with_gradient(row, self._shares_of_loss(*reference))
+                    layout.fill_with_gradient(row, reference._shares_of_loss())
 
     def _fill_at_once(
-        self, layout: FlatLayout, tasks: range, references: list[_Reference], rows: Tensor
+        self, layout: FlatLayout, tasks: range, references: list[Draw], rows: Tensor
     ) -> bool:
         """Takes one pass for all rows if the model is a plain perceptron, and says if it did."""
         if self._is_perceptron is False or self._loss is not default_loss or len(rows) < 2:
             return False
-        chunks = [chunk for own, _ in references for chunk in own]
-        if any(len(own) != 1 for own, _ in references) or not _are_alike(chunks):
+        chunks = [chunk for own in references for chunk in own._chunks]
+        if any(len(own._chunks) != 1 for own in references) or not _are_alike(chunks):
             return False
 
         def run(samples: Samples) -> tuple[Any, Tensor, list[Layer] | None]:
@@ -91,7 +91,7 @@ class GEM(EpisodicStrategy):
             return False
         logits, y, layers = run(self._join(tasks, chunks))
         if layers is not None:
-            shares = logits.new_tensor([chunks[0].size / total for _, total in references])
+            shares = logits.new_tensor([chunks[0].size / own.size for own in references])
             fill_rows(rows, layout, layers, logits, y, shares)
         return layers is not None
 
@@ -104,7 +104,9 @@ class GEM(EpisodicStrategy):
         return self._joined[tasks]
 
     def _set_memories(self, memories: list[TaskMemory]) -> None:
-        self._whole = [(self._in_chunks(memory.groups), memory.size) for memory in memories]
+        self._whole = [
+            Draw(self, self._in_chunks(m.groups), m.size, self._dtypes) for m in memories
+        ]
         self._is_perceptron, self._joined = None, {}
         super()._set_memories(memories)
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import Batch, require_samples, samples_of
-from fastcl._checks import checked_count, checked_non_negative, checked_positive
+from fastcl._checks import checked_callable, checked_count, checked_non_negative, checked_positive
 from fastcl._model import extra_pass, placed
 from fastcl._precision import widened
 from fastcl.strategies._parameters import cloned
 from fastcl.strategies._snapshot import Snapshot
-from fastcl.strategies.base import Options, Strategy, checked_callable
+from fastcl.strategies.base import Options, Strategy
 
 OldOutputs = Callable[[nn.Module, Batch, int], Tensor]
 

@@ -7,6 +7,7 @@ import torch
 from helpers import assert_same_weights, padded, reloaded
 from strategy_cases import (
     METHODS,
+    ONLINE,
     STRATEGIES,
     TwoPart,
     grown,
@@ -181,4 +182,4 @@ def test_weight_norm_and_a_last_batch_of_one(name):
     train(strategy, task[:1])
     strategy.end_task(task)
     penalty = strategy.penalty(task[1])
-    assert penalty > 0 if name == "replay" else abs(penalty) < 1e-6
+    assert penalty > 0 if name in ("replay", *ONLINE) else abs(penalty) < 1e-6

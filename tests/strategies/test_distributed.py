@@ -11,7 +11,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import assert_near, ragged, reloaded
-from strategy_cases import METHODS, STRATEGIES, TwoPart, make_model, make_task, same_bits, train
+from strategy_cases import (
+    METHODS,
+    ONLINE,
+    STRATEGIES,
+    TwoPart,
+    make_model,
+    make_task,
+    same_bits,
+    train,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -26,6 +35,7 @@ SHARDS = {
 }
 # Its labels are drawn per rank, so it agrees only in distribution.
 DETERMINED = [name for name in STRATEGIES if name != "ewc sampled"]
+WITH_IDLE_HEADS = ["gem", "replay", "ewc exact", "si", "embedding distance", *ONLINE]
 
 
 def wrapped(model, rank, **options):
@@ -138,7 +148,7 @@ def misuse(rank):
 JOBS = [
     *((three_tasks, name, shard) for name in STRATEGIES for shard in SHARDS),
     (three_tasks, "gem", "uneven", 96),
-    *((idle_heads, name) for name in ("gem", "replay", "ewc exact", "si", "embedding distance")),
+    *((idle_heads, name) for name in WITH_IDLE_HEADS),
     (gim_training, "lmn"),
     (gim_training, "lstm"),
     *((analytic_gate, shard) for shard in SHARDS),
@@ -196,7 +206,7 @@ def test_memory_size_is_over_all_ranks_and_uniform(results):
     assert 0 < sum(held[0]) < 15  # It had 15 of the 288 samples.
 
 
-@pytest.mark.parametrize("name", ["gem", "replay", "ewc exact", "si", "embedding distance"])
+@pytest.mark.parametrize("name", WITH_IDLE_HEADS)
 def test_idle_heads_with_a_static_graph(results, name):
     assert_equal_one_process(*results(idle_heads, name), idle_heads(None, name))
 

@@ -10,6 +10,7 @@ import torch
 from helpers import reloaded
 from strategy_cases import (
     METHODS,
+    ONLINE,
     PENALTIES,
     STRATEGIES,
     learn,
@@ -182,7 +183,7 @@ def broken_loader():
     yield
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "si"])
+@pytest.mark.parametrize("name", [name for name in METHODS if name not in ("si", *ONLINE)])
 def test_failed_end_task_changes_nothing(name):
     strategy, task = STRATEGIES[name](make_model()), make_task(1)
     learn(strategy, [make_task(0)])

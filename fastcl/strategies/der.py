@@ -1,0 +1,87 @@
+"""Dark Experience Replay with labels, DER++ (Buzzega et al., 2020)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from fastcl.strategies.base import Options, Strategy
+from fastcl.strategies.reservoir import Reservoir
+
+
+class DERPlusPlus(Strategy):
+    """Replays samples from a reservoir, and also holds their logits where they were on entry.
+
+    The penalty is `alpha` times the mean squared error to the stored logits on one draw, plus
+    `beta` times the loss on another. It needs no `end_task`. From "Dark Experience for General
+    Continual Learning: a Strong, Simple Baseline", https://arxiv.org/abs/2004.07211.
+
+    Args:
+        capacity: Samples kept, over all time and all ranks.
+        sample_size: Samples in each of the two draws of an optimizer step.
+        alpha, beta: The weights of the two terms. With `beta=0` this is plain DER.
+        collate, chunk_size: As for `Reservoir`.
+        options: `forward`, `loss`, `seed` and `process_group`, as for `Strategy`.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 3)
+        >>> strategy = DERPlusPlus(model, capacity=5, beta=0)
+        >>> batch = torch.randn(8, 4), torch.arange(8) % 3
+        >>> loss = strategy.step(batch, torch.optim.SGD(model.parameters(), lr=0.1))
+        >>> round(strategy.penalty(batch).item(), 6)  # The logits have not moved since.
+        0.0
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        capacity: int = 500,
+        sample_size: int = 32,
+        alpha: float = 0.5,
+        beta: float = 0.5,
+        *,
+        collate: Callable[[list[Any]], Any] | None = None,
+        chunk_size: int = 256,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(model, **options)
+        if sample_size < 1:
+            raise ValueError(f"sample_size must be at least 1, got {sample_size}")
+        if not (0 <= alpha < math.inf and 0 <= beta < math.inf):
+            raise ValueError(f"alpha and beta must be finite and at least 0, got {alpha}, {beta}")
+        self.sample_size, self.alpha, self.beta = sample_size, alpha, beta
+        self.memory = Reservoir(
+            self, capacity, annotate=self.logits, collate=collate, chunk_size=chunk_size
+        )
+
+    def penalty(self, batch: Any) -> Tensor:
+        self.memory.offer(batch)
+        total = super().penalty(batch)
+        if self.alpha:
+            total = total + self.alpha * self.memory.draw(self.sample_size, "logits").mean(
+                self.drift
+            )
+        if self.beta:
+            total = total + self.beta * self.memory.draw(self.sample_size, "labels").mean_loss()
+        return total
+
+    def after_step(self) -> None:
+        self.memory.commit()
+
+    def logits(self, batch: Any) -> Tensor:
+        """In at least float32, with NaN for those that are masked."""
+        logits = self.run_model(batch)
+        if not isinstance(logits, Tensor):
+            raise TypeError(f"forward must return logits, got {type(logits).__name__}")
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return wide.masked_fill(logits <= torch.finfo(logits.dtype).min, math.nan)
+
+    def drift(self, batch: Any, stored: Any) -> Tensor:
+        """The mean squared error, over the logits that a sample had then and has now."""
+        current = self.logits(batch)
+        shared = tuple(map(slice, map(min, current.shape, stored.shape)))
+        errors = (current[shared] - stored[shared].to(current)).reshape(len(current), -1)
+        counts = errors.isfinite()
+        return (errors.where(counts, 0).square().sum(1) / counts.sum(1).clamp(min=1)).mean()

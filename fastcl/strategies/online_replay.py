@@ -1,0 +1,55 @@
+"""Experience replay on a stream with no task boundary (Chaudhry et al., 2019)."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from torch import Tensor, nn
+
+from fastcl.strategies.base import Options, Strategy
+from fastcl.strategies.reservoir import Reservoir
+
+
+class OnlineReplay(Strategy):
+    """Adds the mean loss on a draw from a uniform sample of every batch so far.
+
+    It needs no `end_task`. From "On Tiny Episodic Memories in Continual Learning",
+    https://arxiv.org/abs/1902.10486.
+
+    Args:
+        capacity: Samples kept, over all time and all ranks.
+        sample_size: Samples drawn per optimizer step.
+        collate, chunk_size: As for `Reservoir`.
+        options: `forward`, `loss`, `seed` and `process_group`, as for `Strategy`.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(4, 3)
+        >>> strategy = OnlineReplay(model, capacity=5)
+        >>> batch = torch.randn(8, 4), torch.arange(8) % 3
+        >>> loss = strategy.step(batch, torch.optim.SGD(model.parameters(), lr=0.1))
+        >>> len(strategy.memory), strategy.memory.seen
+        (5, 8)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        capacity: int = 500,
+        sample_size: int = 32,
+        *,
+        collate: Callable[[list[Any]], Any] | None = None,
+        chunk_size: int = 256,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(model, **options)
+        if sample_size < 1:
+            raise ValueError(f"sample_size must be at least 1, got {sample_size}")
+        self.sample_size = sample_size
+        self.memory = Reservoir(self, capacity, collate=collate, chunk_size=chunk_size)
+
+    def penalty(self, batch: Any) -> Tensor:
+        self.memory.offer(batch)
+        return self.memory.draw(self.sample_size).mean_loss()
+
+    def after_step(self) -> None:
+        self.memory.commit()

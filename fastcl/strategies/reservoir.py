@@ -1,0 +1,224 @@
+"""A uniform sample of a stream, in a fixed total of slots (Vitter, 1985)."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastcl._batches import Batch, Samples, map_leaves, storable
+from fastcl._checks import checked_callable, checked_count, checked_integer
+from fastcl._model import device_of, dtype_of, extra_pass, placed
+from fastcl._precision import without_autocast
+from fastcl.strategies import _rows
+from fastcl.strategies._memory import (
+    FLOATS_BY_NAME,
+    Collate,
+    distinct_positions,
+    dtype_names,
+    in_chunks,
+    join_neighbours,
+    packed,
+    unpacked,
+)
+from fastcl.strategies._once import OncePerStep
+from fastcl.strategies.draw import Draw
+
+if TYPE_CHECKING:
+    from fastcl.strategies.base import Strategy
+
+
+class Reservoir:
+    """A memory that needs no task boundary: the n-th sample gets a slot with chance capacity / n.
+
+    Call `offer` and `draw` in the strategy's `penalty`, and `commit` in its `after_step`. As an
+    attribute of the strategy, it is saved and resumed with it. Each rank stores its own samples,
+    on the device where they came.
+
+    Args:
+        strategy: The one that it serves.
+        capacity: Samples kept, over all time and all ranks.
+        annotate: `annotate(batch)` gives floats [B, ...] to keep with samples as they enter, such
+            as their logits. It runs in eval mode, with no gradient, on those samples alone.
+        collate: Makes one batch from a list of samples, as for a `DataLoader`. Without it, samples
+            of unlike shape take separate passes. So they do if a sample's note has several
+            dimensions, since `collate` might move the positions that the note describes.
+        chunk_size: The most samples that go through the model at once.
+    """
+
+    def __init__(
+        self,
+        strategy: "Strategy",
+        capacity: int,
+        *,
+        annotate: Callable[[Batch], Tensor] | None = None,
+        collate: Collate | None = None,
+        chunk_size: int = 256,
+    ) -> None:
+        self.capacity = checked_count("capacity", capacity)
+        self.chunk_size = checked_count("chunk_size", chunk_size)
+        self.collate: Collate | None = checked_callable("collate", collate)
+        self._strategy, self._annotate = strategy, checked_callable("annotate", annotate)
+        # Its own generator, since `end_task` reseeds the strategy's.
+        seed = int(torch.randint(2**62, (), generator=strategy._generator, device="cpu"))
+        self._generator = torch.Generator().manual_seed(seed)
+        self._seen = 0
+        self._slots: list[_rows.Row | None] = []  # None where another rank has the sample
+        self._offered: list[Samples] = []
+        self._dtypes: set[torch.dtype] = set()  # The model's, when it stored samples.
+        self._step: OncePerStep[bool] = OncePerStep()
+        self._draws: dict[Hashable, OncePerStep[Draw]] = defaultdict(OncePerStep)
+
+    def __len__(self) -> int:
+        """The samples kept, over all ranks."""
+        return len(self._slots)
+
+    @property
+    def seen(self) -> int:
+        """The samples committed so far, over all ranks."""
+        return self._seen
+
+    def offer(self, batch: Batch) -> None:
+        """Holds a copy of `batch` for the next `commit`.
+
+        With gradients off it does nothing, so that a validation batch never enters the memory.
+        """
+        if torch.is_grad_enabled():
+            self._step.get(self._strategy._module, self._start_step)
+            copy = map_leaves(lambda v: v.clone() if isinstance(v, Tensor) else v, storable(batch))
+            self._offered.append(Samples.of(copy))
+
+    def commit(self) -> None:
+        """Gives each offered sample its chance of a slot, and ends the step. Collective."""
+        offered = join_neighbours(self._offered)
+        arrivals = self._arrivals(sum(part.size for part in offered))
+        numbers = torch.arange(self._seen, self._seen + len(arrivals), device="cpu")
+        chances = torch.rand(
+            len(arrivals), generator=self._generator, dtype=torch.float64, device="cpu"
+        )
+        slots = torch.where(numbers < self.capacity, numbers, (chances * (numbers + 1)).long())
+        # Of two samples that draw one slot, the later keeps it.
+        entering = {
+            s: own for s, own in zip(slots.tolist(), arrivals, strict=True) if s < self.capacity
+        }
+        rows = self._as_rows(offered, sorted(own for own in entering.values() if own >= 0))
+
+        self._seen += len(arrivals)
+        self._slots += [None] * (min(self._seen, self.capacity) - len(self._slots))
+        for slot, own in entering.items():
+            self._slots[slot] = rows.get(own)
+        self._offered = []
+        self._step.clear()
+        self._draws.clear()
+
+    def draw(self, count: int, name: Hashable = None) -> Draw:
+        """Up to `count` different samples. Another `name` gives an independent draw.
+
+        The same arguments give the same draw until the next optimizer step, so accumulating
+        micro-batches changes no result.
+        """
+        count = checked_count("count", count)
+        return self._draws[count, name].get(self._strategy._module, lambda: self._draw(count))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's samples, in tensors and plain values."""
+        slots = [slot for slot, row in enumerate(self._slots) if row is not None]
+        rows, groups = [row for row in self._slots if row is not None], []
+        for members in _rows.by_layout(rows, with_notes=True):
+            own = [rows[member] for member in members]
+            places = torch.tensor([slots[member] for member in members], device="cpu")
+            groups.append(
+                packed(_rows.stack(own)) | {"notes": _rows.stack_notes(own), "slots": places}
+            )
+        return {
+            "capacity": self.capacity,
+            "seen": self._seen,
+            "generator": self._generator.get_state(),
+            "groups": groups,
+            "offered": [packed(part) for part in self._offered],
+            "dtypes": dtype_names(self._dtypes),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resumes from `state_dict`. If it fails, nothing has changed."""
+        if state["capacity"] != self.capacity:
+            raise ValueError(f"state has the capacity {state['capacity']}, not {self.capacity}")
+        seen = checked_integer("seen", state["seen"])
+        generator = torch.Generator().set_state(state["generator"].cpu())
+        slots: list[_rows.Row | None] = [None] * min(seen, self.capacity)
+        for group in state["groups"]:
+            rows = _rows.split(unpacked(group), group["notes"])
+            for slot, row in zip(group["slots"].tolist(), rows, strict=True):
+                slots[slot] = row
+        offered = [unpacked(part) for part in state["offered"]]
+        self._dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
+        self._seen, self._generator, self._slots, self._offered = seen, generator, slots, offered
+        self._step.clear()
+        self._draws.clear()
+
+    def _start_step(self) -> bool:
+        if self._offered:  # The loop left out after_step.
+            self.commit()
+        return True
+
+    def _arrivals(self, count: int) -> list[int]:
+        """For each sample of this step, over all ranks: its index here, or -1.
+
+        Ranks take turns, as a `DistributedSampler` dealt the samples out to them.
+        """
+        ranks = self._strategy._ranks
+        if ranks.size == 1:
+            return list(range(count))
+        if not self._seen:  # From here on all ranks draw alike, however each was seeded.
+            self._generator.set_state(ranks.gather(self._generator.get_state())[0])
+        own = [count * (rank == ranks.rank) for rank in range(ranks.size)]
+        counts = ranks.add_up(torch.tensor(own, device=device_of(self._strategy._module))).tolist()
+        return [
+            index if rank == ranks.rank else -1
+            for index in range(max(counts))
+            for rank in range(ranks.size)
+            if index < counts[rank]
+        ]
+
+    def _as_rows(self, offered: list[Samples], indices: list[int]) -> dict[int, _rows.Row]:
+        """The offered samples at ascending `indices`."""
+        rows, start = [], 0
+        for part in offered:
+            if own := [index - start for index in indices if 0 <= index - start < part.size]:
+                entering = (
+                    part if len(own) == part.size else part.take(torch.tensor(own, device="cpu"))
+                )
+                for chunk in in_chunks([entering], self.chunk_size, None):
+                    rows += _rows.split(chunk, self._notes_on(chunk))
+            start += part.size
+        if rows and (dtype := dtype_of(self._strategy._module)) is not None:
+            self._dtypes.add(dtype)
+        return dict(zip(indices, rows, strict=True))
+
+    def _notes_on(self, samples: Samples) -> Tensor | None:
+        if self._annotate is None:
+            return None
+        module = self._strategy._module
+        with torch.no_grad(), extra_pass(module), without_autocast(device_of(module)):
+            notes = self._annotate(placed(samples, module).batch)
+        if not isinstance(notes, Tensor) or notes.shape[:1] != (samples.size,):
+            found = list(notes.shape) if isinstance(notes, Tensor) else type(notes).__name__
+            raise ValueError(
+                f"annotate must give one row for each of {samples.size} samples, got {found}"
+            )
+        return notes
+
+    def _draw(self, count: int) -> Draw:
+        slots = distinct_positions(len(self), count, self._generator).tolist() if len(self) else []
+        drawn = [row for slot in slots if (row := self._slots[slot]) is not None]
+        groups = [[drawn[member] for member in members] for members in _rows.by_layout(drawn)]
+        has_positions = any(row.note is not None and row.note.ndim > 1 for row in drawn[:1])
+        collate = None if has_positions else self.collate
+        chunks = in_chunks([_rows.stack(group) for group in groups], self.chunk_size, collate)
+
+        in_order, notes = (row for group in groups for row in group), []
+        for chunk in chunks:
+            if (own := _rows.stack_notes([next(in_order) for _ in range(chunk.size)])) is not None:
+                notes.append(own)
+        return Draw(self._strategy, chunks, len(slots), self._dtypes, notes)
