@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from sklearn.metrics import roc_auc_score
 
-from fastcl.experiments.running.job import run_method
+from fastcl.experiments.running.job import run_job
 from fastcl.experiments.running.plan import Plan
 from fastcl.nn.gim import GATES
 
@@ -23,20 +23,17 @@ def area_under_curve(arguments, gate):
     if gate == "analytic":
         settings["steps"] = 1  # Its score owes nothing to the experts.
     plan = Plan(
-        arguments.scenario,
-        ["gim-lmn"],
-        [0],
-        arguments.preset,
-        arguments.data,
-        "cpu",
-        None,
-        settings,
+        arguments.scenario, "gim-lmn", preset=arguments.preset, data=arguments.data, **settings
     )
-    setup = plan.setup_of(plan.jobs[0])
+    (job,) = plan.jobs
+    setup = plan.setup_of(job)
     tasks = setup.stream.tasks
     shorter = dataclasses.replace(setup, stream=dataclasses.replace(setup.stream, tasks=tasks[:-1]))
-    gim = run_method("gim-lmn", shorter, 0, None, lambda *_: None)[1].model
-    scores = [torch.cat([gim.novelty(x, n) for x, n, _ in setup.read(task.test)]) for task in tasks]
+    _, learner = run_job(job, plan.method_of(job), shorter, None, lambda *_: None)
+    scores = [
+        torch.cat([learner.model.novelty(x, n) for x, n, _ in learner.read(task.test)])
+        for task in tasks
+    ]
     is_new = torch.cat([torch.full_like(own, own is scores[-1]) for own in scores])
     return roc_auc_score(is_new, torch.cat(scores))
 

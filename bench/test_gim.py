@@ -1,6 +1,6 @@
 import torch
 
-from fastcl.experiments.scenarios import sources
+from fastcl.experiments.scenarios.strokes import load_strokes
 from fastcl.nn import GIM
 
 CASES = {"cpu": [({"task": 3, "B": 32, "H=M": 64}, {"torch backend": 5})]}
@@ -12,7 +12,7 @@ def test_step_on_strokes(race, request, shape):
     for task in range(tasks):
         classes = [2 * task, 2 * task + 1]
         gim.add_task(classes)
-    train = sources.strokes(request.config.getoption("data")).train.of_classes(classes)
+    train = load_strokes(request.config.getoption("data")).train.of_classes(classes)
     batches = list(train.at_most(10 * B).batches(B))
     optimizer = torch.optim.Adam((p for p in gim.parameters() if p.requires_grad), 1e-4, fused=True)
 

@@ -1,4 +1,4 @@
-"""What `fastcl info` prints."""
+"""The versions and the kernels in use, for `fastcl info` and for results."""
 
 import os
 import platform

@@ -24,7 +24,17 @@ from fastcl.experiments.recipe import SETTINGS
 from fastcl.experiments.scenarios import SCENARIOS
 
 MODULES = (
-    *("", ".data", ".experiments", ".experiments.cli", ".lightning", ".metrics", ".nn", ".ops"),
+    *(
+        "",
+        ".cli",
+        ".data",
+        ".experiments",
+        ".experiments.cli",
+        ".lightning",
+        ".metrics",
+        ".nn",
+        ".ops",
+    ),
     ".strategies",
 )
 COMMANDS = ("run", "report", "predict", "list", "info")

@@ -20,7 +20,7 @@ _WHOLE_FLOAT = re.compile(r"[+-]?\d+\.0*|[+-]?\d\.\d+e\+?\d\d?", re.IGNORECASE)
 
 def labelled(train: Unnumbered[Set], test: Unnumbered[Set] | None) -> LabelledData[Set]:
     """Numbers the classes in label order. With no `test`, holds some of `train` out."""
-    classes = sorted(set(train[1]), key=_label_order)
+    classes = sorted(set(train[1]), key=label_order)
     index = {label: position for position, label in enumerate(classes)}
 
     def numbered(make: Callable[[Tensor], Set], labels: list[str]) -> Set:
@@ -78,7 +78,7 @@ def named(data: LabelledData[Set], names: Iterable[str]) -> LabelledData[Set]:
     return LabelledData(data.train, data.test, names, data.notes)
 
 
-def _label_order(label: str) -> tuple[float, str]:
+def label_order(label: str) -> tuple[float, str]:
     """Numbers by value, then the rest by their text."""
     try:
         value = float(label)

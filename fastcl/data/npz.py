@@ -44,6 +44,13 @@ def read_image_npz(path: AnyPath) -> LabelledData[Images]:
         return data
 
 
+def holds_images(path: AnyPath) -> bool:
+    """Whether the training inputs have four dimensions, as only images do."""
+    with reading(path):
+        arrays, _ = _read_arrays(path)
+    return any(arrays[name].ndim == 4 for name in ("x", "x_train") if name in arrays)
+
+
 def read_npz_inputs(path: AnyPath) -> Unnumbered[Sequences]:
     """The sequences to classify, `x` or else `x_test`, and their labels if the file has any."""
     with reading(path):

@@ -50,18 +50,18 @@ def split_by_class(
             test set like its training set, pass `[task.classes for task in training_tasks]`.
         labels: One per sample. Without them, every sample is loaded, and its last item is read.
     """
-    size = _size(dataset)
+    size = size_of(dataset)
     if labels is None and isinstance(dataset, SampleSet):
         labels = dataset.labels
     elif labels is None:
         # Not `dataset.targets`, which knows nothing of a target_transform.
         labels = [_sample(dataset, index)[-1] for index in range(size)]
-    labels = [_plain(label) for label in labels]
+    labels = [plain_label(label) for label in labels]
     if len(labels) != size:
         raise DataError(f"labels must have one entry for each of {size} samples, got {len(labels)}")
 
     if isinstance(tasks, Iterable):
-        groups = [[_plain(label) for label in group] for group in tasks]
+        groups = [[plain_label(label) for label in group] for group in tasks]
     else:
         groups = group_classes(sorted(set(labels)), checked_count("tasks", tasks))
     subsets = []
@@ -79,7 +79,7 @@ def permute(dataset: Dataset[Any], tasks: int, *, seed: int = 0) -> list[Permute
 
     The input is a sample's first item. Equal seeds give a test set the same orders.
     """
-    _size(dataset)
+    size_of(dataset)
     size = torch.as_tensor(_sample(dataset, 0)[0]).numel()
     return [Permuted(dataset, order) for order in permutations(size, tasks, seed)]
 
@@ -98,7 +98,7 @@ def group_classes(classes: list[Any], count: int) -> list[list[Any]]:
     return [[classes[index] for index in part] for part in parts]
 
 
-def _size(dataset: Any) -> int:
+def size_of(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise TypeError(f"dataset must have a length and indices, got {type(dataset).__name__}")
     if len(dataset) == 0:
@@ -116,7 +116,7 @@ def _sample(dataset: Any, index: int) -> Any:
     return sample
 
 
-def _plain(label: Any) -> Any:
+def plain_label(label: Any) -> Any:
     """A label that compares and hashes by value."""
     if isinstance(label, (Tensor, np.ndarray)) and len(label.reshape(-1)) != 1:
         raise DataError(f"a label must be one value, got shape {list(label.shape)}")

@@ -6,8 +6,8 @@ from fastcl.experiments import SettingError, run_experiment
 from fastcl.experiments.methods.image_network import ImageNetwork
 from fastcl.experiments.running.plan import Plan
 from fastcl.experiments.scenarios import SCENARIOS
+from fastcl.experiments.scenarios.audioset import AUDIOSET_CLASSES
 from fastcl.experiments.scenarios.copy_task import copy_hits, copy_loss
-from fastcl.experiments.scenarios.sources import AUDIOSET_CLASSES
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def data(tmp_path_factory):
 
 
 def setup_of(scenario, data, method=None, **settings):
-    plan = Plan(scenario, method, [0], None, data, "cpu", None, settings)
+    plan = Plan(scenario, method, data=data, **settings)
     return plan.setup_of(plan.jobs[0])
 
 

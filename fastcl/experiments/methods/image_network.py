@@ -1,4 +1,4 @@
-"""The networks of the two papers. Each is called as `network(x, side)`, and gives logits."""
+"""The networks of the embedding-regularization paper."""
 
 import math
 from itertools import pairwise
@@ -9,7 +9,7 @@ from torch.nn.functional import elu
 
 from fastcl.experiments.recipe import Recipe
 from fastcl.experiments.scenarios.stream import Stream
-from fastcl.nn import KAF, LMN, ProgressiveRNN
+from fastcl.nn import KAF
 
 
 class ImageNetwork(nn.Sequential):
@@ -25,7 +25,7 @@ class ImageNetwork(nn.Sequential):
                 layers += [nn.Conv2d(outputs, outputs, 3), _activation(outputs, recipe)]
                 layers += [nn.MaxPool2d(2), nn.Dropout(0.25)]
             layers.append(nn.Flatten())
-            features = sizes[-1] * math.prod(((side - 2) // 2 - 2) // 2 for side in shape[1:])
+            features = sizes[-1] * math.prod(((size - 2) // 2 - 2) // 2 for size in shape[1:])
         else:
             layers.append(nn.Flatten())
             features = _units(width, recipe)
@@ -53,13 +53,3 @@ def _activation(units: int, recipe: Recipe) -> nn.Module:
         if recipe.kaf_kernel == "softplus"
         else KAF(units)
     )
-
-
-def start_newest(stack: ProgressiveRNN, recipe: Recipe) -> None:
-    """With the identity as its orthogonal start, an LMN's memory adds up evidence.
-
-    A random rotation makes the final state depend on the length, which slows a classifier.
-    """
-    cell = stack.cells[-1]
-    if isinstance(cell, LMN) and recipe.memory_start == "identity":
-        nn.init.eye_(cell.w_mm)

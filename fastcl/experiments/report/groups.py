@@ -41,11 +41,13 @@ class Group:
 
     @property
     def task_names(self) -> list[str]:
-        """Numbered. A sweep over their count gives each value its own tasks, so just numbers."""
+        """Numbered; and just numbers if the seeds have different classes."""
         count, settings = len(self.runs[0].accuracy_matrix), self.source.settings
-        names = settings.get("task_names") or [", ".join(task) for task in settings["tasks"]]
-        if len(names) != count:
+        classes = classes_of(self.runs[0], self.source)
+        if classes is None or any(classes_of(run, self.source) != classes for run in self.runs):
             return [f"task {index}" for index in range(count)]
+        is_usual = classes == settings["tasks"][:count] and "task_names" in settings
+        names = settings["task_names"][:count] if is_usual else [", ".join(t) for t in classes]
         short = (name if len(name) <= 32 else f"{name[:31]}…" for name in names)
         return [f"task {index}: {name}" for index, name in enumerate(short)]
 
@@ -57,6 +59,12 @@ class Group:
         matrices = [matrix for run in self.runs if (matrix := getattr(run, field))]
         rows = zip(*matrices, strict=True)
         return [[Spread.of(cell) for cell in zip(*row, strict=True)] for row in rows]
+
+
+def classes_of(run: Run, results: Results) -> list[list[str]] | None:
+    """Those of each task. A run stored by 0.1.0 has only its experiment's, which may not fit."""
+    classes = run.task_classes or results.settings["tasks"]
+    return classes if len(classes) == len(run.accuracy_matrix) else None
 
 
 def experiment_names(experiments: Sequence[Results]) -> list[str]:

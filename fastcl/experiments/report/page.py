@@ -29,6 +29,7 @@ def render_page(experiments: Sequence[Results]) -> str:
         sweeps=sweeps,
         figures=figures,
         departures=_departures,
+        class_orders=_class_orders,
     )
 
 
@@ -38,3 +39,14 @@ def _departures(group: Group) -> str:
     skipped = ("tasks", common.get("sweep"))
     own = group.runs[0].settings.items()
     return ", ".join(f"{k}={v}" for k, v in own if k not in skipped and common.get(k, v) != v)
+
+
+def _class_orders(results: Results) -> dict[str, list[list[str]]]:
+    """The classes of each task, after the words that say which runs had them."""
+    shuffled = {
+        f" with seed {run.seed}": run.task_classes
+        for run in results.runs
+        if run.task_classes and run.settings.get("shuffle_classes")
+    }
+    is_always = results.settings.get("shuffle_classes")
+    return shuffled if is_always else {"": results.settings["tasks"], **shuffled}

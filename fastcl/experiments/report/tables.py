@@ -1,9 +1,6 @@
 """The table of figures that the terminal and the page share, and the CSV."""
 
-import csv
 import dataclasses
-import io
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fastcl.experiments.report.groups import Group, experiment_names, groups_of
+from fastcl.data.spreadsheets import as_csv
+from fastcl.experiments.report.groups import Group, classes_of, experiment_names, groups_of
 from fastcl.experiments.results import Results
 
 
@@ -78,27 +76,13 @@ def results_csv(experiments: Sequence[Results]) -> str:
     rows: list[dict[str, Any]] = []
     for results, name in zip(experiments, experiment_names(experiments), strict=True):
         for run in results.runs:
-            tasks, last = results.settings["tasks"], run.accuracy_matrix[-1]
+            tasks, last = classes_of(run, results), run.accuracy_matrix[-1]
             row = {"experiment": name, "scenario": results.settings["scenario"]}
             row |= {"method": run.method, "seed": run.seed, "backend": run.backend}
             row |= {"sweep": results.settings.get("sweep"), "sweep_value": run.sweep_value}
             row |= {figure: getattr(run, figure) for figure in _CSV_FIGURES} | run.metrics
-            if len(tasks) == len(last):
+            if tasks is not None:
                 row["classes"] = " | ".join(", ".join(task) for task in tasks)
             rows.append(row | {f"task_{index}_accuracy": value for index, value in enumerate(last)})
     header = list(dict.fromkeys(key for row in rows for key in row))
     return as_csv([header, *([row.get(key) for key in header] for row in rows)])
-
-
-def as_csv(rows: Sequence[Sequence[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
-        [_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
-    )
-    return text.getvalue()
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula, but not after an apostrophe."""
-    is_number = re.fullmatch(r"[+-]\d+(\.\d+)?", text)
-    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) and not is_number else text

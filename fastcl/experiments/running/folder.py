@@ -77,10 +77,11 @@ def _difference(earlier: Results, fresh: Results) -> str:
     if earlier.settings.get("data_checksum") != fresh.settings["data_checksum"]:
         return "its data differs"
     names = [name for name in fresh.settings if name in earlier.settings.keys() - _MAY_DIFFER]
-    if earlier.settings.get("sweep") != "tasks":
+    is_swept = earlier.settings.get("sweep") in ("tasks", "shuffle_classes")
+    if not is_swept and not earlier.settings.get("shuffle_classes"):
         names.append("task_names")
-    for name in names:
-        before, now = earlier.settings.get(name), fresh.settings[name]
+    for name in [*names, "model"]:
+        before, now = earlier.settings.get(name), fresh.settings.get(name)
         if before != now:
             return f"{name} was {before!r:.200}, and is {now!r:.200}"
     return ""

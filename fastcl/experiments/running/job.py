@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -13,19 +14,37 @@ from torch import Tensor
 
 from fastcl import metrics
 from fastcl._installation import runs_natively
+from fastcl.data import DataError
+from fastcl.data._files import one_line
 from fastcl.data.storage import load_tensors, save_tensors
-from fastcl.experiments.methods import METHODS
-from fastcl.experiments.methods.learner import GimLearner, Learner, NetworkLearner, Setup
-from fastcl.experiments.methods.optimizer import set_rate
-from fastcl.experiments.recipe import COPY, IMAGES, SettingError
+from fastcl.estimators.optimizer import scheduled
+from fastcl.experiments.methods import Method
+from fastcl.experiments.methods.learner import Learner, Setup, bytes_in
+from fastcl.experiments.recipe import COPY, SEQUENCES, SettingError
 from fastcl.experiments.results import Matrix, Run
 from fastcl.experiments.running import scores
+from fastcl.experiments.running.randomness import seed_everything
 
 CHECKPOINT_FORMAT = 1
 
-OnStep = Callable[
-    [int, float], None
-]  # Receives the task's index, and the share of it that is done.
+# Receives the task's index, and the share of it that is done.
+OnStep = Callable[[int, float], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    method: str
+    seed: int
+    sweep_value: Any
+
+    @property
+    def name(self) -> str:
+        swept = "" if self.sweep_value is None else f"-{self.sweep_value}"
+        return f"{self.method}{swept}-seed{self.seed}"
+
+    def file_in(self, folder: Path, kind: str) -> Path:
+        """The user names a method, so it may hold a slash."""
+        return folder / f"{kind}-{quote(self.name, safe='+')}.pt"
 
 
 @dataclasses.dataclass
@@ -39,28 +58,37 @@ class _Record:
     seconds: float = 0.0
 
 
-def run_method(
-    method: str, setup: Setup, seed: int, checkpoint: Path | None, on_step: OnStep
+def run_job(
+    job: Job, method: Method, setup: Setup, checkpoint: Path | None, on_step: OnStep
 ) -> tuple[Run, Learner]:
     """Goes on from `checkpoint` if that file exists."""
-    torch.manual_seed(seed)
-    learner = METHODS[method].make(setup)
+    seed_everything(job.seed)
+    learner = method.make(setup)
     if checkpoint is not None and checkpoint.exists():
-        saved = load_tensors(checkpoint, "checkpoint", CHECKPOINT_FORMAT)
-        learner.load_state_dict(saved["learner"])
-        record = _Record(**saved["record"])
+        record = _resume(learner, checkpoint)
     else:
         record = _Record(scores.accuracy_row(learner))
 
     for index in range(len(record.matrix), len(setup.stream.tasks)):
-        _learn_task(learner, index, seed, record, on_step)
+        _learn_task(learner, index, job.seed, record, on_step)
         record.matrix.append(scores.accuracy_row(learner))
-        if isinstance(learner, NetworkLearner) and setup.stream.kind != COPY:
-            record.embeddings.append(scores.first_task_embeddings(learner))
+        if (embeddings := learner.embeddings()) is not None:
+            record.embeddings.append(embeddings)
         if checkpoint is not None:
             content = {"learner": learner.state_dict(), "record": vars(record)}
             save_tensors(checkpoint, "checkpoint", CHECKPOINT_FORMAT, content)
-    return _summary(method, seed, learner, record), learner
+    return _summary(job, learner, record), learner
+
+
+def _resume(learner: Learner, checkpoint: Path) -> _Record:
+    saved = load_tensors(checkpoint, "checkpoint", CHECKPOINT_FORMAT)
+    try:
+        learner.load_state_dict(saved["learner"])
+        return _Record(**saved["record"])
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise DataError(
+            f"{checkpoint}: is from another method or model ({one_line(error)})"
+        ) from None
 
 
 def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_step: OnStep) -> None:
@@ -68,15 +96,13 @@ def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_ste
     # Each task has its own random streams, so a checkpoint needs no generator's state, and every
     # method sees the same batches.
     model_seed, order_seed = np.random.SeedSequence([seed, index]).generate_state(2).tolist()
-    torch.manual_seed(model_seed)
-    batches = setup.draw(index, torch.Generator().manual_seed(order_seed))
+    seed_everything(model_seed)
+    batches = learner.draw(index, torch.Generator().manual_seed(order_seed))
     steps, points = setup.stream.steps_of(index, recipe), recipe.curve_points
 
     start, losses = time.perf_counter(), []
     learner.start_task(index)
-    for step in range(steps if learner.takes_steps else 0):
-        for optimizer in learner.optimizers:
-            set_rate(optimizer, recipe, step / steps)
+    for step in scheduled(learner.optimizers, recipe, steps if learner.takes_steps else 0):
         losses.append(float(learner.step(next(batches))))
         on_step(index, (step + 1) / steps)
         if (step + 1) * points // steps > step * points // steps:
@@ -94,13 +120,12 @@ def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_ste
     record.seconds += time.perf_counter() - start
 
 
-def _summary(method: str, seed: int, learner: Learner, record: _Record) -> Run:
+def _summary(job: Job, learner: Learner, record: _Record) -> Run:
     setup, known = learner.setup, scores.known_task_accuracies(learner)
-    model_bytes, memory_bytes = scores.kept_bytes(learner)
-    op = "project" if setup.stream.kind == IMAGES else "lmn"
-    run = Run(
-        method,
-        seed,
+    op = "lmn" if setup.stream.kind in (SEQUENCES, COPY) else "project"
+    return Run(
+        job.method,
+        job.seed,
         backend="native" if runs_natively(op, setup.device) else "torch",
         accuracy_matrix=record.matrix,
         final_accuracy=fmean(value for value in record.matrix[-1] if value is not None),
@@ -109,13 +134,11 @@ def _summary(method: str, seed: int, learner: Learner, record: _Record) -> Run:
         untrained_accuracies=record.untrained,
         known_task_accuracies=known,
         metrics=metrics.summary(record.matrix, record.untrained),
-        settings=dataclasses.asdict(learner.recipe),
-        model_bytes=model_bytes,
-        memory_bytes=memory_bytes,
+        settings=learner.recipe.as_dict(),
+        model_bytes=bytes_in(learner.model.state_dict()),
+        memory_bytes=learner.memory_bytes(),
         curve=record.curve,
+        sweep_value=job.sweep_value,
+        task_classes=setup.stream.task_classes,
+        **learner.figures(record.embeddings),
     )
-    if isinstance(learner, GimLearner):
-        return dataclasses.replace(run, **scores.routing(learner))
-    if isinstance(learner, NetworkLearner) and record.embeddings:
-        run.drift = scores.drift(learner, record.embeddings)
-    return run

@@ -1,6 +1,7 @@
 """Checks all that an experiment asks for, and loads its data, before anything is trained."""
 
 import dataclasses
+import functools
 import numbers
 import zlib
 from collections.abc import Iterable, Mapping
@@ -8,27 +9,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from fastcl._checks import checked_device
 from fastcl.data import DataError, LabelledData
 from fastcl.data._files import one_line
-from fastcl.experiments.methods import methods_for
+from fastcl.experiments.methods import METHODS, Method, methods_for, strategy_method
 from fastcl.experiments.methods.learner import Setup
-from fastcl.experiments.recipe import Preset, SettingError, checked_setting
-from fastcl.experiments.scenarios import SCENARIOS, Scenario, find_scenario
+from fastcl.experiments.methods.network import JointLearner
+from fastcl.experiments.recipe import DATASETS, Preset, Recipe, SettingError, checked_setting
+from fastcl.experiments.running.job import Job
+from fastcl.experiments.running.own_model import describe_model, model_factory
+from fastcl.experiments.scenarios import SCENARIOS, find_scenario
+from fastcl.experiments.scenarios.scenario import Scenario
 from fastcl.experiments.scenarios.stream import Stream
 
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    method: str
-    seed: int
-    sweep_value: Any
-
-    @property
-    def name(self) -> str:
-        """Also the stem of its files."""
-        swept = "" if self.sweep_value is None else f"-{self.sweep_value}"
-        return f"{self.method}{swept}-seed{self.seed}"
+_NETWORK_SETTINGS = {
+    "hidden_size",
+    "memory_start",
+    "orthogonality",
+    "init",
+    "activation",
+    "kaf_kernel",
+}
 
 
 class Plan:
@@ -36,65 +39,105 @@ class Plan:
 
     def __init__(
         self,
-        scenario: str,
-        methods: Iterable[str] | None,
-        seeds: Iterable[int],
-        preset: str | None,
-        data: Path | None,
-        device: str | torch.device,
-        sweep: tuple[str, Iterable[Any]] | None,
-        settings: Mapping[str, Any],
+        scenario: Any,
+        methods: Any = None,
+        *,
+        seeds: Iterable[int] = (0,),
+        preset: str | None = None,
+        data: Path | None = None,
+        device: str | torch.device = "cpu",
+        sweep: tuple[str, Iterable[Any]] | None = None,
+        model: Any = None,
+        kind: str | None = None,
+        collate: Any = None,
+        **settings: Any,
     ) -> None:
-        self.name, self._scenario = scenario, find_scenario(scenario)
+        self.name, self._scenario = find_scenario(scenario, kind, collate, model is not None)
         kind = self._scenario.kind
         self._overrides = {k: checked_setting(k, v, kind) for k, v in sorted(settings.items())}
         self._swept, values = self._checked_sweep(sweep)
-        self._check_combination(data)
+        self._check_combination(data, values)
         self._preset_name, self._preset = _find_preset(self._scenario, preset)
         self._device = checked_device(device)
-        seeds = _checked_seeds(seeds)
+        self._methods, seeds = _checked_methods(methods, kind), _checked_seeds(seeds)
         self.jobs = [
-            Job(method, seed, value)
-            for method in _checked_methods(methods, kind)
-            for value in values
-            for seed in seeds
+            Job(name, s, value) for name in self._methods for value in values for s in seeds
         ]
 
-        self._data = self._scenario.load(data)
-        self.notes = list(self._data.notes if self._data else ())
-        if self._data and scenario not in SCENARIOS:
-            self._preset = self._preset.changed(
-                tasks=max(1, min(5, len(self._data.class_names) // 2))
-            )
-        self._streams = {value: self._build(value) for value in values}
+        self._make_model = None if model is None else model_factory(model)
+        self._parts = self._scenario.load(data)
+        self.notes = [*(self._parts[0].notes if self._parts else ()), *self._notes_on_model()]
+        # Each stream holds a copy of the data, so only the latest is kept.
+        self._stream_at = functools.lru_cache(1)(self._build)
+        self._description = self._describe(values, seeds)
+        self._try_each_method(seeds[0])
+
+    def method_of(self, job: Job) -> Method:
+        return self._methods[job.method][1]
 
     def setup_of(self, job: Job) -> Setup:
-        recipe = self._preset.recipe_for(job.method, self._settings_at(job.sweep_value))
-        return Setup(self._streams[job.sweep_value], recipe, self._device)
+        known_as, method = self._methods[job.method]
+        recipe, stream = (
+            self._recipe(known_as, job.sweep_value),
+            self._stream(job.sweep_value, job.seed),
+        )
+        return Setup(stream, recipe, self._device, self._make_model if method.takes_model else None)
 
     def describe(self) -> dict[str, Any]:
         """The `settings` of `results.json`."""
-        stream = max(self._streams.values(), key=lambda stream: len(stream.tasks))
+        return dict(self._description)
+
+    def _describe(self, values: list[Any], seeds: list[int]) -> dict[str, Any]:
+        """Builds every stream, since any may fail. The tasks are those of the first longest one."""
+        streams = (self._stream(value, seed) for value in values for seed in seeds)
+        stream = max(streams, key=lambda stream: len(stream.tasks))
         return {
             "scenario": self.name,
             "preset": self._preset_name,
             "overrides": self._overrides,
             "sweep": self._swept,
-            "data_checksum": _checksum(self._data),
+            "data_checksum": _checksum(self._parts),
             "device": str(self._device),
             "threads": torch.get_num_threads(),
-            **dataclasses.asdict(self._preset.recipe_for(None, self._overrides)),
-            "tasks": [[stream.class_names[c] for c in task.classes] for task in stream.tasks],
+            **self._preset.recipe_for(None, self._overrides).as_dict(),
+            "tasks": stream.task_classes,
             "task_names": [task.name for task in stream.tasks],
         }
 
-    def _settings_at(self, value: Any) -> dict[str, Any]:
-        return self._overrides | ({self._swept: value} if self._swept else {})
+    def _try_each_method(self, seed: int) -> None:
+        """A fault in the user's own method or model must not wait for the runs before it."""
+        jobs = [job for job in self.jobs if job.seed == seed and self.method_of(job).takes_model]
+        if self._make_model:
+            self._description["model"] = describe_model(JointLearner(self.setup_of(jobs[0])))
+        for job in jobs:
+            try:
+                self.method_of(job).make(self.setup_of(job))
+            except (TypeError, ValueError) as error:
+                raise SettingError(f"{job.method}: {one_line(error)}") from error
 
-    def _build(self, value: Any) -> Stream:
-        recipe = self._preset.recipe_for(None, self._settings_at(value))
+    def _notes_on_model(self) -> list[str]:
+        if self._make_model is None:
+            return []
+        others = [name for name, (_, method) in self._methods.items() if not method.takes_model]
+        if len(others) == len(self._methods):
+            raise SettingError(f"model is for strategies, and {others[0]} builds its own network")
+        if others:
+            return [f"These methods train their own network, not yours: {', '.join(others)}."]
+        if unused := _NETWORK_SETTINGS & {*self._overrides, self._swept}:
+            raise SettingError(f"{min(unused)} shapes the built-in networks, not your own model")
+        return []
+
+    def _recipe(self, method: str | None, value: Any) -> Recipe:
+        swept = {self._swept: value} if self._swept else {}
+        return self._preset.recipe_for(method, self._overrides | swept)
+
+    def _stream(self, value: Any, seed: int) -> Stream:
+        return self._stream_at(value, seed if self._recipe(None, value).shuffle_classes else 0)
+
+    def _build(self, value: Any, seed: int) -> Stream:
+        recipe = self._recipe(None, value)
         try:
-            return self._scenario.build(self._data, recipe).limited(recipe)
+            return self._scenario.build(self._parts, recipe, seed).limited(recipe)
         except DataError as error:
             raise DataError(f"{self.name}: {error}") from None
 
@@ -109,14 +152,19 @@ class Plan:
             raise SettingError(f"{name} is both set and swept")
         return name, values
 
-    def _check_combination(self, data: Path | None) -> None:
+    def _check_combination(self, data: Path | None, values: list[Any]) -> None:
         named = {*self._overrides, self._swept}
         if {"steps", "epochs"} <= named:
             raise SettingError("give steps or epochs, not both")
         if "suffix" in named and self.name != "stroke-sequences":
             raise SettingError("suffix applies to stroke-sequences alone")
         if data is not None and self.name not in SCENARIOS:
-            raise SettingError(f"data applies to built-in scenarios, and {self.name} is a path")
+            raise SettingError(f"data applies to built-in scenarios, and {self.name} is your own")
+        is_swept = self._swept == "shuffle_classes" and any(values)
+        if (
+            is_swept or self._overrides.get("shuffle_classes")
+        ) and not self._scenario.splits_classes:
+            raise SettingError(f"the tasks of {self.name} are fixed, so no classes can be shuffled")
 
 
 def _find_preset(scenario: Scenario, name: str | None) -> tuple[str, Preset]:
@@ -126,13 +174,34 @@ def _find_preset(scenario: Scenario, name: str | None) -> tuple[str, Preset]:
     return name, scenario.presets[name]
 
 
-def _checked_methods(methods: Iterable[str] | None, kind: str) -> list[str]:
+def _checked_methods(methods: Any, kind: str) -> dict[str, tuple[str | None, Method]]:
+    """By its name in the results: each method, after the name by which presets know it."""
     legal = methods_for(kind)
-    names = [methods] if isinstance(methods, str) else legal[:1] if methods is None else [*methods]
-    for name in names:
-        if name not in legal:
-            raise SettingError(f"this scenario takes the methods {', '.join(legal)}; got {name!r}")
-    return _distinct("methods", names)
+    if not isinstance(methods, Mapping):
+        is_one = isinstance(methods, str) or callable(methods)
+        names = [methods] if is_one else legal[:1] if methods is None else [*methods]
+        if any(map(callable, names)):
+            raise SettingError('give your own method a name, as in {"mine": Mine, "gem": "gem"}')
+        methods = {name: name for name in names}
+    checked: dict[str, tuple[str | None, Method]] = {}
+    for name in _distinct("methods", list(methods)):
+        source = methods[name]
+        if not isinstance(name, str) or not name:
+            raise SettingError(f"a method's name must be a text, got {name!r}")
+        if callable(source) and "naive" in legal:
+            checked[name] = None, strategy_method(name, functools.partial(_built_by, source))
+        elif source in legal:
+            checked[name] = source, METHODS[source]
+        else:
+            hint = '; for sequences, pass kind="sequences"' if kind == DATASETS else ""
+            raise SettingError(
+                f"this scenario takes the methods {', '.join(legal)}; got {source!r}{hint}"
+            )
+    return checked
+
+
+def _built_by(make: Any, learner: Any) -> Any:
+    return make(learner.model)
 
 
 def _checked_seeds(seeds: Iterable[int]) -> list[int]:
@@ -148,19 +217,11 @@ def _distinct(name: str, values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
-def checked_device(name: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(name)
-        torch.ones(1, device=device).item()
-    except Exception as error:  # Each missing backend fails in its own way.
-        raise SettingError(f"the device {str(name)!r} cannot be used: {one_line(error)}") from None
-    return device
-
-
-def _checksum(data: LabelledData[Any] | None) -> int:
+def _checksum(parts: list[LabelledData[Any]]) -> int:
     """Shows whether a resumed run has the same data."""
     total = 0
-    for split in (data.train, data.test) if data else ():
+    for split in (split for part in parts for split in (part.train, part.test)):
         for field in dataclasses.fields(split):
-            total = zlib.crc32(getattr(split, field.name).contiguous().numpy(), total)
+            if isinstance(values := getattr(split, field.name), Tensor):
+                total = zlib.crc32(values.contiguous().numpy().data, total)
     return total

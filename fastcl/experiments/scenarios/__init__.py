@@ -1,106 +1,45 @@
-"""The built-in scenarios, and the one that the path of a file makes."""
+"""The built-in scenarios, and those that the user's own data makes."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from functools import partial
+import os
 from pathlib import Path
 from typing import Any
 
-from fastcl.data import DataError, LabelledData, load_digits
-from fastcl.experiments.recipe import COPY, IMAGES, SEQUENCES, Preset, Recipe
-from fastcl.experiments.scenarios import presets, sources
-from fastcl.experiments.scenarios.copy_task import copy_stream
-from fastcl.experiments.scenarios.stream import (
-    Stream,
-    permuted_images,
-    split_images,
-    split_sequences,
-)
-from fastcl.experiments.scenarios.strokes import stroke_sequence_stream
-
-
-@dataclasses.dataclass(frozen=True)
-class Scenario:
-    summary: str
-    kind: str
-    presets: Mapping[str, Preset]  # The first is the default.
-    load: Callable[[Path | None], LabelledData[Any] | None]
-    build: Callable[[Any, Recipe], Stream]
-
+from fastcl.data import DataError
+from fastcl.experiments.recipe import IMAGES, SEQUENCES, SettingError
+from fastcl.experiments.scenarios import audioset, cifar, copy_task, mnist, sequences, strokes
+from fastcl.experiments.scenarios.own_datasets import Collate, dataset_scenario
+from fastcl.experiments.scenarios.own_files import file_scenario
+from fastcl.experiments.scenarios.scenario import Scenario
 
 SCENARIOS = {
-    "digits": Scenario(
-        "scikit-learn's 8 x 8 digits, row by row; no download",
-        SEQUENCES,
-        presets.SEQUENCES,
-        lambda _: load_digits(),
-        split_sequences,
-    ),
-    "copy": Scenario(
-        "repeat 5, 12, ..., 40 rows of random bits; no download",
-        COPY,
-        presets.COPY,
-        lambda _: None,
-        lambda _, recipe: copy_stream(recipe),
-    ),
-    "stroke-digits": Scenario(
-        "MNIST as pen strokes, two digits to a task",
-        SEQUENCES,
-        presets.STROKE_DIGITS,
-        sources.strokes,
-        partial(split_sequences, order=[2, 3, 0, 1, 4, 5, 6, 7, 8, 9]),
-    ),
-    "stroke-sequences": Scenario(
-        "100 words of five stroke digits; --suffix N adds a common ending",
-        SEQUENCES,
-        presets.STROKE_SEQUENCES,
-        sources.strokes,
-        stroke_sequence_stream,
-    ),
-    "audioset": Scenario(
-        "40 sound classes in four tasks",
-        SEQUENCES,
-        presets.AUDIOSET,
-        sources.audioset,
-        partial(split_sequences, centre=128, spread=128),
-    ),
-    "permuted-mnist": Scenario(
-        "MNIST under four orders of its pixels",
-        IMAGES,
-        presets.PERMUTED_MNIST,
-        sources.mnist,
-        permuted_images,
-    ),
-    "split-mnist": Scenario(
-        "MNIST, two digits to a task, with one head",
-        IMAGES,
-        presets.SPLIT_MNIST,
-        sources.mnist,
-        partial(split_images, is_convolutional=False),
-    ),
-    "split-cifar10": Scenario(
-        "CIFAR-10 in five tasks, with the task given",
-        IMAGES,
-        presets.CIFAR10,
-        partial(sources.cifar, 10),
-        partial(split_images, is_convolutional=True),
-    ),
-    "split-cifar100": Scenario(
-        "CIFAR-100 in ten tasks, with the task given",
-        IMAGES,
-        presets.CIFAR100,
-        partial(sources.cifar, 100),
-        partial(split_images, is_convolutional=True),
-    ),
+    "digits": sequences.DIGITS,
+    "copy": copy_task.COPY_TASK,
+    "stroke-digits": strokes.STROKE_DIGITS,
+    "stroke-sequences": strokes.STROKE_SEQUENCES,
+    "audioset": audioset.AUDIOSET,
+    "permuted-mnist": mnist.PERMUTED_MNIST,
+    "split-mnist": mnist.SPLIT_MNIST,
+    "split-cifar10": cifar.SPLIT_CIFAR10,
+    "split-cifar100": cifar.SPLIT_CIFAR100,
 }
+OWN_KINDS = SEQUENCES, IMAGES
 
 
-def find_scenario(name: str) -> Scenario:
+def find_scenario(
+    source: Any, kind: str | None, collate: Collate | None, has_model: bool
+) -> tuple[str, Scenario]:
+    """Its name in the results, and the scenario. The arguments are those of `run_experiment`."""
+    if kind is not None and kind not in OWN_KINDS:
+        raise SettingError(f"kind must be one of {', '.join(OWN_KINDS)}, got {kind!r}")
+    if not isinstance(source, (str, os.PathLike)):
+        return "datasets", dataset_scenario(source, kind, collate, has_model)
+    name, path = os.fspath(source), Path(source)
+    if collate is not None:
+        raise SettingError(f"collate applies to your own Datasets, not to {name}")
     if name in SCENARIOS:
-        return SCENARIOS[name]
-    path = Path(name)
+        if kind not in (None, SCENARIOS[name].kind):
+            raise SettingError(f"kind applies to your own data, and {name} is built in")
+        return name, SCENARIOS[name]
     if not path.suffix and not path.exists():
         raise DataError(f"{name}: no such file, and not one of {', '.join(SCENARIOS)}")
-    return Scenario(
-        name, SEQUENCES, presets.SEQUENCES, lambda _: sources.own_sequences(path), split_sequences
-    )
+    return name, file_scenario(path, kind)

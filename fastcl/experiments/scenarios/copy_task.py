@@ -8,11 +8,29 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fastcl.data.samples import SampleSet
-from fastcl.experiments.recipe import COPY, Recipe
-from fastcl.experiments.scenarios.stream import Batch, Stream, Task
+from fastcl.experiments.recipe import COPY, Preset, Recipe
+from fastcl.experiments.scenarios.scenario import GIM_PAPER, Scenario
+from fastcl.experiments.scenarios.stream import Batch, Objective, Stream, Task
 
 _BITS = 7
 _TRAIN_SAMPLES, _TEST_SAMPLES = 200_000, 500
+
+_PAPER = GIM_PAPER.changed(
+    tasks=6, steps=50_000, batch_size=3, weight_decay=0.0, hidden_size=128, orthogonality=0.1
+).recipe
+_TUNED = Preset(_PAPER).changed(
+    steps=3000,
+    batch_size=16,
+    optimizer="adam",
+    learning_rate=2e-3,
+    schedule="cosine",
+    clip_norm=1.0,
+)
+_PRESETS = {
+    "paper": Preset(_PAPER, {"lstm": {"hidden_size": 256}, "a-lstm": {"hidden_size": 256}}),
+    "tuned": _TUNED,
+    "quick": _TUNED.changed(tasks=2, steps=1000, test_samples=100),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +64,8 @@ def copy_stream(recipe: Recipe) -> Stream:
             recipe.test_samples or _TEST_SAMPLES, L, seed + 1 + recipe.validation
         )
         tasks.append(Task(f"length {L}", list(range(_BITS)), train, test))
-    return Stream(COPY, tasks, [f"bit {bit}" for bit in range(_BITS)])
+    objective = Objective(copy_loss, copy_hits, per_step=True)
+    return Stream(COPY, tasks, [f"bit {bit}" for bit in range(_BITS)], objective=objective)
 
 
 def _random_samples(count: int, L: int, seed: int) -> CopySamples:
@@ -71,3 +90,13 @@ def _answers(logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     steps = torch.arange(y.shape[1], device=y.device)
     is_answer = (steps > lengths[:, None] // 2) & (steps < lengths[:, None])
     return logits[is_answer], y[is_answer]
+
+
+COPY_TASK = Scenario(
+    "repeat 5, 12, ..., 40 rows of random bits; no download",
+    COPY,
+    _PRESETS,
+    lambda _: [],
+    lambda parts, recipe, seed: copy_stream(recipe),
+    splits_classes=False,
+)

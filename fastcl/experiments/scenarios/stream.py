@@ -1,21 +1,24 @@
 """Streams of tasks, ready to train on.
 
-Every batch is `(x, side, y)`. `side` holds the lengths of sequences, or the task of images.
+Every batch is `(*inputs, y)`: `(x, lengths, y)` for sequences, and `(x, task, y)` for images.
 """
 
 import dataclasses
-import math
-from typing import Any, Self
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from fastcl.data import DataError, Images, LabelledData, Scaling, Sequences
+from fastcl.data import DataError, LabelledData, Scaling
 from fastcl.data.samples import SampleSet, Set
-from fastcl.data.tasks import group_classes, permutations
-from fastcl.experiments.recipe import IMAGES, SEQUENCES, Recipe
+from fastcl.data.tasks import group_classes
+from fastcl.experiments.recipe import SEQUENCES, Recipe, SettingError
 
-Batch = tuple[Tensor, ...]
+Batch = tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,24 @@ class Task:
     train: SampleSet
     test: SampleSet
 
+    def mapped(self, change: Callable[[Any], SampleSet]) -> "Task":
+        return dataclasses.replace(self, train=change(self.train), test=change(self.test))
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """How a network's outputs on a batch are trained and scored."""
+
+    loss: Callable[[Tensor, Batch], Tensor]
+    hits: Callable[[Tensor, Batch], Tensor]
+    per_step: bool = False  # Otherwise each sample has one class.
+
+
+CLASSIFICATION = Objective(
+    lambda logits, batch: cross_entropy(logits, batch[-1]),
+    lambda logits, batch: logits.argmax(1) == batch[-1],
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
@@ -33,11 +54,21 @@ class Stream:
     class_names: list[str]  # One per output.
     scaling: Scaling | None = None  # of sequences
     is_convolutional: bool = False
+    objective: Objective = CLASSIFICATION
+
+    @property
+    def task_classes(self) -> list[list[str]]:
+        return [[self.class_names[index] for index in task.classes] for task in self.tasks]
 
     @property
     def input_shape(self) -> torch.Size:
         """Of the first sample: [T, D] or [C, H, W]."""
         return self.tasks[0].train.batch(torch.tensor([0]))[0].shape[1:]
+
+    @property
+    def is_ragged(self) -> bool:
+        sets = (samples for task in self.tasks for samples in (task.train, task.test))
+        return len({n for own in sets for b in own.batches(1024) for n in b[1].tolist()}) > 1
 
     def limited(self, recipe: Recipe) -> "Stream":
         tasks = [
@@ -51,17 +82,14 @@ class Stream:
         return dataclasses.replace(self, tasks=tasks)
 
     def steps_of(self, index: int, recipe: Recipe) -> int:
-        if recipe.steps:
-            return recipe.steps
-        if recipe.epochs:
-            return math.ceil(recipe.epochs * -(-len(self.tasks[index].train) // recipe.batch_size))
-        # 30 epochs, or fewer for long sequences, to keep a run within minutes.
-        samples = sum(len(task.train) for task in self.tasks) / len(self.tasks)
-        if self.kind == SEQUENCES:
-            sampled = (t.train.at_most(1000).batches(100) for t in self.tasks)
-            length = float(torch.cat([b[1] for own in sampled for b in own]).double().mean())
-            samples = min(samples, 2e6 / 30 / length)
-        return min(max(round(30 * samples / recipe.batch_size), 300), 1500)
+        return recipe.steps_for(len(self.tasks[index].train), self._typical_task)
+
+    def _typical_task(self) -> tuple[float, float]:
+        count = fmean(len(task.train) for task in self.tasks)
+        if self.kind != SEQUENCES:
+            return count, 1
+        sampled = (task.train.at_most(1000).batches(100) for task in self.tasks)
+        return count, float(torch.cat([b[1] for own in sampled for b in own]).double().mean())
 
 
 def for_scoring(data: LabelledData[Set], recipe: Recipe) -> LabelledData[Set]:
@@ -71,96 +99,31 @@ def for_scoring(data: LabelledData[Set], recipe: Recipe) -> LabelledData[Set]:
     return LabelledData(*data.train.hold_out(), data.class_names, data.notes)
 
 
-def scaled(
-    data: LabelledData[Sequences], recipe: Recipe, centre: float = 0, spread: float = 1
-) -> tuple[LabelledData[Sequences], Scaling]:
-    """`centre` and `spread` are the scenario's fixed scaling."""
-    frames = data.train.frames
-    if recipe.scaling == "fitted":
-        scaling = Scaling.fit(frames)
-    else:
-        ones = torch.ones(frames.shape[1], dtype=torch.float64)
-        scaling = Scaling(centre * ones, spread * ones, compress=False)
-    train, test = (
-        dataclasses.replace(s, frames=scaling(s.frames)) for s in (data.train, data.test)
-    )
-    return dataclasses.replace(data, train=train, test=test), scaling
-
-
-def split_sequences(
-    data: LabelledData[Sequences], recipe: Recipe, order: list[int] | None = None, **fixed: float
-) -> Stream:
-    data, scaling = scaled(for_scoring(data, recipe), recipe, **fixed)
-    return Stream(SEQUENCES, _by_class(data, recipe, order), data.class_names, scaling)
-
-
-def split_images(data: LabelledData[Images], recipe: Recipe, is_convolutional: bool) -> Stream:
-    data = for_scoring(data, recipe)
-    if is_convolutional and min(data.train.pixels.shape[2:]) < 10:
-        raise DataError("the CNN needs images of at least 10 x 10 pixels")
-    moments = _moments(data.train, recipe)
-    tasks = [
-        dataclasses.replace(
-            task,
-            train=_TaskImages(task.train, index, *moments),
-            test=_TaskImages(task.test, index, *moments),
-        )
-        for index, task in enumerate(_by_class(data, recipe))
-    ]
-    return Stream(IMAGES, tasks, data.class_names, is_convolutional=is_convolutional)
-
-
-def permuted_images(data: LabelledData[Images], recipe: Recipe) -> Stream:
-    data = for_scoring(data, recipe)
-    moments, classes = _moments(data.train, recipe), list(range(len(data.class_names)))
-    tasks = []
-    for index, order in enumerate(permutations(data.train.pixels[0].numel(), recipe.tasks, 0)):
-        train, test = (_TaskImages(s, index, *moments, order) for s in (data.train, data.test))
-        tasks.append(Task(f"permutation {index}" if index else "unpermuted", classes, train, test))
-    return Stream(IMAGES, tasks, data.class_names)
-
-
-def _by_class(
-    data: LabelledData[Any], recipe: Recipe, order: list[int] | None = None
+def split_into_tasks(
+    parts: list[LabelledData[Any]], recipe: Recipe, seed: int, order: list[int] | None = None
 ) -> list[Task]:
-    tasks: list[Task] = []
-    for classes in group_classes(order or list(range(len(data.class_names))), recipe.tasks):
-        name = ", ".join(data.class_names[index] for index in classes)
-        train, test = data.train.of_classes(classes), data.test.of_classes(classes)
-        if not len(train) or not len(test):
-            split = "test" if len(train) else "training"
-            raise DataError(f"task {len(tasks)} (classes {name:.80}) has no {split} samples")
-        tasks.append(Task(name, classes, train, test))
-    return tasks
+    """Several parts are a task each. A single one is split by class, in `order` if given."""
+    if len(parts) > 1:
+        if recipe.tasks > len(parts):
+            raise SettingError(f"the data has {len(parts)} tasks, got tasks={recipe.tasks}")
+        chosen = [for_scoring(part, recipe) for part in parts[: recipe.tasks]]
+        return [_task(part, classes_in(part), index) for index, part in enumerate(chosen)]
+    data = for_scoring(parts[0], recipe)
+    order = order or list(range(len(data.class_names)))
+    if recipe.shuffle_classes:
+        order = np.random.RandomState(seed).permutation(order).tolist()  # Its stream is frozen.
+    groups = group_classes(order, recipe.tasks)
+    return [_task(data, classes, index) for index, classes in enumerate(groups)]
 
 
-def _moments(images: Images, recipe: Recipe) -> tuple[float, float]:
-    """The mean and deviation by which pixels in 0..1 are scaled."""
-    if recipe.scaling == "fixed":
-        return 0, 1
-    shares = images.pixels.flatten().bincount(minlength=256).double() / images.pixels.numel()
-    levels = torch.arange(256) / 255
-    mean = float(shares @ levels.double())
-    return mean, float((shares @ (levels.double() - mean).square()).sqrt()) or 1
+def classes_in(data: LabelledData[Any]) -> list[int]:
+    return torch.cat([data.train.labels, data.test.labels]).unique().tolist()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _TaskImages(SampleSet):
-    images: SampleSet
-    task: int
-    mean: float
-    deviation: float
-    order: Tensor | None = None
-
-    @property
-    def labels(self) -> Tensor:  # type: ignore[override]
-        return self.images.labels
-
-    def take(self, indices: Tensor) -> Self:
-        return dataclasses.replace(self, images=self.images.take(indices))
-
-    def batch(self, indices: Tensor) -> Batch:
-        x, y = self.images.batch(indices)
-        if self.order is not None:
-            x = x.flatten(1).index_select(1, self.order).view(x.shape)
-        return x.sub_(self.mean).div_(self.deviation), torch.full_like(y, self.task), y
+def _task(data: LabelledData[Any], classes: list[int], index: int) -> Task:
+    name = ", ".join(data.class_names[label] for label in classes)
+    train, test = data.train.of_classes(classes), data.test.of_classes(classes)
+    if not len(train) or not len(test):
+        split = "test" if len(train) else "training"
+        raise DataError(f"task {index} (classes {name:.80}) has no {split} samples")
+    return Task(name, classes, train, test)

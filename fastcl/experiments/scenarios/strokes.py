@@ -1,15 +1,20 @@
-"""The GIM paper's sequence classification: five stroke digits in a row spell one of 100 words."""
+"""MNIST as pen strokes: single digits, and five in a row that spell one of 100 words."""
 
 import dataclasses
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from fastcl.data import DataError, LabelledData, Sequences
+from fastcl.data import DataError, LabelledData, Sequences, read_npz, read_strokes
+from fastcl.data.downloads import locate
 from fastcl.data.samples import SampleSet
 from fastcl.experiments.recipe import SEQUENCES, Recipe, SettingError
-from fastcl.experiments.scenarios.stream import Batch, Stream, Task, for_scoring, scaled
+from fastcl.experiments.scenarios.scenario import GIM_PAPER, OWN_DATA, Scenario, marked
+from fastcl.experiments.scenarios.sequences import scaled, scaling_for, sequence_stream
+from fastcl.experiments.scenarios.stream import Batch, Stream, Task, for_scoring
 
 # Table 4: the digits for the tokens 0, 1 and 2 in each task. Table 10: the tokens of each class.
 TASK_DIGITS = ((2, 0, 7), (6, 4, 8), (3, 1, 5))
@@ -25,6 +30,36 @@ _WORDS = """
 WORDS = _WORDS.split()
 _SUFFIX_DIGIT = 9  # No task uses it.
 _TRAIN_SAMPLES, _TEST_SAMPLES = 200_000, 5000
+
+_DIGIT_PRESETS = {
+    "paper": GIM_PAPER.changed(steps=10_000, gate_size=40),
+    "tuned": OWN_DATA,
+    "quick": OWN_DATA.changed(steps=150, test_samples=500),
+}
+
+_WORDS_TUNED = OWN_DATA.changed(tasks=3, steps=4000, batch_size=16, learning_rate=6e-4)
+_WORD_PRESETS = {
+    "paper": GIM_PAPER.changed(tasks=3, steps=50_000, gate_size=200),
+    "tuned": _WORDS_TUNED,
+    "quick": _WORDS_TUNED.changed(steps=300, test_samples=200),
+}
+
+
+def load_strokes(data: Path | None) -> LabelledData[Sequences]:
+    patterns = (
+        "sequences.tar.gz",
+        "regenerated.npz",
+        "strokes.npz",
+        "sequences/*img-0-inputdata.txt",
+    )
+    path = locate("strokes", patterns, data)
+    if path.suffix != ".npz":
+        return marked(read_strokes(path.parent if path.suffix == ".txt" else path), 60_000)
+    loaded = read_npz(path)
+    if loaded.class_names != list("0123456789"):
+        raise DataError(f"{path}: must hold the digits 0 to 9")
+    note = f"{path.name} is not de Jong's archive: it counts as regenerated strokes."
+    return dataclasses.replace(loaded, notes=(*loaded.notes, note))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,10 +78,14 @@ class DigitStrings(SampleSet):
         return joined.batch(torch.arange(len(indices)))
 
 
-def stroke_sequence_stream(data: LabelledData[Sequences], recipe: Recipe) -> Stream:
+def stroke_sequence_stream(
+    parts: list[LabelledData[Sequences]], recipe: Recipe, seed: int
+) -> Stream:
     if recipe.tasks > len(TASK_DIGITS):
         raise SettingError(f"stroke-sequences has {len(TASK_DIGITS)} tasks, got {recipe.tasks}")
-    data, scaling = scaled(for_scoring(data, recipe), recipe)
+    data = for_scoring(parts[0], recipe)
+    scaling = scaling_for(data.train.frames, recipe)
+    data = LabelledData(scaled(data.train, scaling), scaled(data.test, scaling), data.class_names)
     suffix = _suffix(data.train, recipe.suffix)
     generator = torch.Generator().manual_seed(0)
     tasks = []
@@ -94,3 +133,20 @@ def _spell(
             torch.cat([samples.labels, torch.tensor([_SUFFIX_DIGIT])]),
         )
     return DigitStrings(samples, picks, labels)
+
+
+STROKE_DIGITS = Scenario(
+    "MNIST as pen strokes, two digits to a task",
+    SEQUENCES,
+    _DIGIT_PRESETS,
+    lambda data: [load_strokes(data)],
+    partial(sequence_stream, order=[2, 3, 0, 1, 4, 5, 6, 7, 8, 9]),
+)
+STROKE_SEQUENCES = Scenario(
+    "100 words of five stroke digits; --suffix N adds a common ending",
+    SEQUENCES,
+    _WORD_PRESETS,
+    lambda data: [load_strokes(data)],
+    stroke_sequence_stream,
+    splits_classes=False,
+)

@@ -1,0 +1,17 @@
+"""`fastcl info`."""
+
+import argparse
+
+from fastcl._checks import SettingError
+from fastcl._installation import describe_installation, setup_problem
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def execute() -> None:
+    for name, value in describe_installation().items():
+        print(f"{name:<16}{value}")
+    if problem := setup_problem():
+        raise SettingError(problem)

@@ -1,0 +1,39 @@
+"""The analytic gate as a classifier by itself, with no experts."""
+
+import torch
+from torch import Tensor
+
+from fastcl.experiments.methods.learner import Learner, Setup, positions_among
+from fastcl.experiments.scenarios.stream import Batch
+from fastcl.nn import AnalyticGate
+
+
+class AnalyticLearner(Learner):
+    model: AnalyticGate
+    takes_steps = False
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.model = AnalyticGate(setup.stream.input_shape[1], features=self.recipe.gate_features)
+        self.model.to(setup.device)
+
+    def start_task(self, index: int) -> None:
+        """It learns in `end_task` alone."""
+
+    def step(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def end_task(self, index: int) -> None:
+        classes, train = self.setup.classes_of(index), self.stream.tasks[index].train
+        batches = ((x, n, positions_among(classes, y)) for x, n, y in self.read(train))
+        self.model.learn_task(batches, len(classes))
+
+    def can_predict(self, index: int) -> bool:
+        return index < len(self.model.class_counts)
+
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        x, lengths, y = batch
+        scores = self.model.scores(x, lengths).split(self.model.class_counts, 1)
+        tasks = range(len(scores)) if task is None else [task]
+        labels = torch.cat([self.setup.classes_of(index) for index in tasks])
+        return labels[torch.cat([scores[index] for index in tasks], 1).argmax(1)] == y

@@ -1,0 +1,72 @@
+"""GIM, trained by the recipe of `fastcl.estimators`."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcl.estimators.gim_training import make_gim, start_task
+from fastcl.estimators.optimizer import minimise
+from fastcl.estimators.saved_model import SavedModel
+from fastcl.experiments.methods.learner import Learner, Setup, share_of
+from fastcl.experiments.scenarios.stream import Batch
+from fastcl.nn import GIM
+
+
+class GimLearner(Learner):
+    model: GIM
+
+    def __init__(self, setup: Setup, cell: str) -> None:
+        super().__init__(setup)
+        self.model = make_gim(self.stream.input_shape[1], cell, self.recipe).to(setup.device)
+
+    def start_task(self, index: int) -> None:
+        self.optimizers = start_task(self.model, self.stream.tasks[index].classes, self.recipe)
+
+    def step(self, batch: Batch) -> Tensor:
+        x, lengths, y = batch
+        return minimise(self.model(x, y, lengths=lengths), self.model, self.optimizers)
+
+    def end_task(self, index: int) -> None:
+        self.model.end_task(self.read(self.stream.tasks[index].train))
+
+    def can_predict(self, index: int) -> bool:
+        return index < self.model.task_count
+
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        x, lengths, y = batch
+        return self.model.predict(x, lengths, task) == y
+
+    def save_model(self, path: Path) -> None:
+        if self.stream.scaling is not None:
+            SavedModel(self.model, self.stream.scaling, self.stream.class_names).save(path)
+
+    def figures(self, embeddings: list[Tensor]) -> dict[str, Any]:
+        """How well the gate routes, and how alike it finds the tasks."""
+        gim, read, tasks = self.model, self.read, self.stream.tasks
+        confusion, group_routing, group_accuracy, relatedness = [], [], [], []
+        with self.evaluating():
+            for index, task in enumerate(tasks):
+                chosen = torch.cat([gim.route(x, lengths) for x, lengths, _ in read(task.test)])
+                confusion.append(
+                    (chosen.bincount(minlength=len(tasks)).double() / len(chosen)).tolist()
+                )
+                relatedness.append(gim.relatedness(read(task.test), index).tolist())
+
+                # The paper's protocol: each batch comes from one task, and votes as one group.
+                routed, right = [], []
+                for x, lengths, y in read(task.test, self.recipe.group_size):
+                    voted = gim.route(x, lengths, groups=0 * y)
+                    routed.append(voted == index)
+                    right.append(gim.predict(x, lengths, task=voted) == y)
+                group_routing.append(share_of(routed))
+                group_accuracy.append(share_of(right))
+        return {
+            "routing_accuracy": fmean(row[index] for index, row in enumerate(confusion)),
+            "routing_confusion": confusion,
+            "group_routing_accuracy": fmean(group_routing),
+            "group_accuracy": fmean(group_accuracy),
+            "relatedness": relatedness,
+        }

@@ -1,0 +1,51 @@
+"""A-LMN and A-LSTM: one recurrent module per task, with no gate."""
+
+import torch
+from torch import Tensor
+
+from fastcl.estimators.gim_training import start_memory
+from fastcl.estimators.optimizer import make_optimizer, minimise
+from fastcl.experiments.methods.learner import Learner, Setup, positions_among
+from fastcl.experiments.scenarios.stream import Batch
+from fastcl.nn import ProgressiveRNN
+
+
+class ProgressiveLearner(Learner):
+    """The newest module answers, unless told the task."""
+
+    model: ProgressiveRNN
+
+    def __init__(self, setup: Setup, cell: str) -> None:
+        super().__init__(setup)
+        self.model = ProgressiveRNN(self.stream.input_shape[1], self.recipe.hidden_size, cell)
+        self.model.to(setup.device)
+
+    def start_task(self, index: int) -> None:
+        self.model.add_task(len(self.stream.tasks[index].classes))
+        start_memory(self.model, self.recipe)
+        self.optimizers = [make_optimizer(self.model, self.recipe)]
+
+    def step(self, batch: Batch) -> Tensor:
+        loss = self.stream.objective.loss(*self._answer(batch, self.model.task_count - 1))
+        if self.recipe.orthogonality:
+            loss = loss + self.recipe.orthogonality * self.model.orthogonality_penalty()
+        return minimise(loss, self.model, self.optimizers)
+
+    def end_task(self, index: int) -> None:
+        """The next `add_task` freezes this module, and nothing else is kept."""
+
+    def can_predict(self, index: int) -> bool:
+        return index < self.model.task_count
+
+    def hits(self, batch: Batch, task: int | None) -> Tensor:
+        task = self.model.task_count - 1 if task is None else task
+        return self.stream.objective.hits(*self._answer(batch, task))
+
+    def _answer(self, batch: Batch, task: int) -> tuple[Tensor, Batch]:
+        """One module's outputs, and the batch with its labels counted as that module counts."""
+        x, lengths, y = batch
+        per_step = self.stream.objective.per_step
+        if not per_step:
+            classes = self.setup.classes_of(task)
+            y = positions_among(classes, y).masked_fill(~torch.isin(y, classes), -1)
+        return self.model(x, lengths, task, per_step=per_step), (x, lengths, y)

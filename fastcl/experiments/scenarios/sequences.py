@@ -1,0 +1,46 @@
+"""Labelled sequences: their scaling and their tasks, and scikit-learn's digits."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from fastcl.data import LabelledData, Scaling, Sequences, load_digits
+from fastcl.experiments.recipe import SEQUENCES, Recipe
+from fastcl.experiments.scenarios.scenario import Scenario, own_presets
+from fastcl.experiments.scenarios.stream import Stream, for_scoring, split_into_tasks
+
+
+def sequence_stream(
+    parts: list[LabelledData[Sequences]],
+    recipe: Recipe,
+    seed: int,
+    order: list[int] | None = None,
+    **fixed: float,
+) -> Stream:
+    tasks = split_into_tasks(parts, recipe, seed, order)
+    frames = torch.cat([for_scoring(part, recipe).train.frames for part in parts])
+    scaling = scaling_for(frames, recipe, **fixed)
+    tasks = [task.mapped(lambda samples: scaled(samples, scaling)) for task in tasks]
+    return Stream(SEQUENCES, tasks, parts[0].class_names, scaling)
+
+
+def scaling_for(frames: Tensor, recipe: Recipe, centre: float = 0, spread: float = 1) -> Scaling:
+    """`centre` and `spread` are the scenario's fixed scaling."""
+    if recipe.scaling == "fitted":
+        return Scaling.fit(frames)
+    ones = torch.ones(frames.shape[1], dtype=torch.float64)
+    return Scaling(centre * ones, spread * ones, compress=False)
+
+
+def scaled(samples: Sequences, scaling: Scaling) -> Sequences:
+    return dataclasses.replace(samples, frames=scaling(samples.frames))
+
+
+DIGITS = Scenario(
+    "scikit-learn's 8 x 8 digits, row by row; no download",
+    SEQUENCES,
+    own_presets(),
+    lambda _: [load_digits()],
+    sequence_stream,
+)
