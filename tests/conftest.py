@@ -1,4 +1,5 @@
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ from emulation import emulated
 from helpers import instruction_set, instruction_sets
 
 import fastcl
+from fastcl.experiments.methods import METHODS, registry
+from fastcl.experiments.recipe import SETTINGS
 
 
 def pytest_addoption(parser):
@@ -38,6 +41,12 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _registrations_are_undone():
+    with mock.patch.dict(METHODS), mock.patch.dict(SETTINGS), mock.patch.dict(registry._brought):
+        yield
 
 
 def run_on(target):

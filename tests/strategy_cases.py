@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from outside_methods import Balanced
 from torch import nn
 
 from fastcl.nn import MultiHeadClassifier
@@ -48,6 +49,7 @@ METHODS = {
     "agem": partial(AGEM, memory_size=32, sample_size=24),
     "replay": partial(Replay, memory_size=32),
     **ONLINE,
+    "outside": Balanced,
     **PENALTIES,
 }
 STRATEGIES = {"naive": Naive, **METHODS}

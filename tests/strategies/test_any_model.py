@@ -182,4 +182,4 @@ def test_weight_norm_and_a_last_batch_of_one(name):
     train(strategy, task[:1])
     strategy.end_task(task)
     penalty = strategy.penalty(task[1])
-    assert penalty > 0 if name in ("replay", *ONLINE) else abs(penalty) < 1e-6
+    assert penalty > 0 if name in ("replay", "outside", *ONLINE) else abs(penalty) < 1e-6

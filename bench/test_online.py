@@ -1,0 +1,31 @@
+import torch
+from torch import nn
+
+from fastcl.strategies import DERPlusPlus, OnlineReplay
+
+SMALL = "the same at a capacity of 500"
+# Of each batch, the large memory admits nearly all just after it fills, and a tenth later on.
+CASES = {
+    "cpu": [
+        ({"capacity": 50_000, "seen": seen, "B": 32}, {SMALL: 0.9}) for seen in (50_000, 500_000)
+    ]
+}
+
+
+def stepper(method, capacity, seen, B):
+    model = nn.Sequential(
+        nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10)
+    )
+    strategy, optimizer = method(model, capacity), torch.optim.SGD(model.parameters(), 1e-3)
+    x, y = torch.rand(1000, 784), torch.randint(10, (1000,))
+    for _ in range(seen // len(x)):
+        strategy.memory.offer((x, y))
+        strategy.memory.commit()
+    return lambda: strategy.step((x[:B], y[:B]), optimizer)
+
+
+def test_step_at_any_capacity(race, shape):
+    capacity, seen, B = shape.values()
+    for method in (OnlineReplay, DERPlusPlus):
+        large, small = (stepper(method, size, seen, B) for size in (capacity, 500))
+        race(f"{method.__name__} step", large, {SMALL: small})

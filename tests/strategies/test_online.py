@@ -1,0 +1,181 @@
+"""The reservoir, and the two methods that stand on it."""
+
+import ast
+import copy
+import doctest
+import inspect
+
+import pytest
+import torch
+from helpers import assert_near, reloaded
+from strategy_cases import (
+    ONLINE,
+    Bias,
+    blank,
+    grown,
+    learn,
+    make_model,
+    make_task,
+    same_bits,
+    train,
+)
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+from fastcl import strategies
+from fastcl.data import collate_sequences
+from fastcl.strategies import DERPlusPlus, Naive, OnlineReplay, Reservoir
+
+both = pytest.mark.parametrize("name", ONLINE)
+
+
+def filled(batches, capacity, seed=0, **options):
+    reservoir = Reservoir(Naive(nn.Linear(1, 1), seed=seed), capacity, **options)
+    for batch in batches:
+        reservoir.offer(batch)
+        reservoir.commit()
+    return reservoir
+
+
+def contents(reservoir):
+    return torch.cat(reservoir.draw(reservoir.capacity).batches())
+
+
+def test_every_sample_of_the_stream_is_equally_likely():
+    stream = torch.arange(30).split([1, 9, 3, 15, 2])
+    kept = torch.cat([contents(filled(stream, 3, seed)) for seed in range(1000)])
+    assert (kept.bincount(minlength=30) - 100).abs().max() < 4 * 9.5  # four deviations
+
+
+@pytest.mark.parametrize("capacity", [20, 5000])
+def test_draws_are_distinct_and_uniform(capacity):
+    reservoir = filled([torch.arange(capacity)], capacity)
+    draws = torch.stack([reservoir.draw(10, name).batches()[0] for name in range(400)])
+    assert all(len(draw.unique()) == 10 for draw in draws)
+    assert ((draws * 4 // capacity).flatten().bincount() - 1000).abs().max() < 4 * 28
+
+
+def test_it_holds_its_capacity_and_no_more_bytes():
+    x = torch.ones(64, 100)
+    reservoir = filled(50 * [x], 10)
+    x.zero_()
+    assert (len(reservoir), reservoir.seen, contents(reservoir).min()) == (10, 3200, 1)
+    assert sum(row.values[0].untyped_storage().nbytes() for row in reservoir._slots) == 10 * 400
+
+
+def test_notes_follow_their_samples_through_collate_and_a_file():
+    batches = [(torch.full((2, n, 1), n + 0.0), torch.tensor([n, n])) for n in (3, 1, 2, 3)]
+    options = {"annotate": lambda b: b[0].mean(1), "collate": collate_sequences, "chunk_size": 3}
+    reservoir = filled([], 6, **options)
+    reservoir.load_state_dict(reloaded(filled(batches, 6, **options).state_dict()))
+    draw = reservoir.draw(6)
+    assert [len(y) for _, _, y in draw.batches()] == [3, 3]
+    assert draw.mean(lambda batch, notes: (notes[:, 0] == batch[1]).float().mean()) == 1
+
+
+def test_another_capacity_is_refused():
+    with pytest.raises(ValueError, match="state has the capacity 3, not 4"):
+        filled([], 4).load_state_dict(filled([torch.arange(9)], 3).state_dict())
+
+
+def test_replay_adds_the_mean_loss_on_earlier_batches_alone():
+    model, (first, second, third) = make_model(), make_task(0)
+    replay = OnlineReplay(model, sample_size=99, chunk_size=7)
+    assert train(replay, [first], 0) == [cross_entropy(model(first[0]), first[1])]
+    train(replay, [second])
+    x, y = map(torch.cat, zip(first, second, strict=True))
+    assert_near(replay.penalty(third), cross_entropy(model(x), y))
+
+
+def test_der_follows_its_formula():
+    model, ((x, y), other, _) = make_model(), make_task(0)
+    der = DERPlusPlus(model, alpha=0.3, beta=0.7, chunk_size=5)
+    train(der, [(x, y)])
+    stored = model(x).detach()
+    model[2].bias.data += torch.arange(4)
+    expected = 0.3 * mse_loss(model(x), stored) + 0.7 * cross_entropy(model(x), y)
+    assert_near(der.penalty(other), expected)
+
+
+def test_der_takes_two_draws_and_records_the_admitted_samples_alone():
+    model, passes = nn.Linear(1, 2), []
+    der = DERPlusPlus(model, capacity=50, sample_size=5)
+    stream = [(x, torch.zeros(100).long()) for x in torch.rand(20, 100, 1)]
+    train(der, stream)
+    model.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0]))
+    train(der, stream[:1])
+    _, first, second, *admitted = passes
+    assert (len(first), len(second)) == (5, 5)
+    assert set(first.flatten().tolist()) != set(second.flatten().tolist())
+    assert sum(map(len, admitted)) < 10
+
+
+def test_der_compares_the_logits_that_a_sample_had():
+    model = nn.Sequential(nn.Linear(1, 2))
+    der = DERPlusPlus(model, alpha=1, beta=0)
+    train(der, [blank(0)], 0)
+    model[0] = grown(model[0], 4)
+    train(der, [blank(3)], 0)
+    model[0].bias.data += torch.tensor([2, 0, 0, 4])
+    assert der.penalty(blank(0)).item() == pytest.approx((4 / 2 + 20 / 4) / 2)
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min])
+def test_der_leaves_masked_logits_out(mask):
+    model, masked = Bias(0.0, 0.0, 0.0), torch.tensor([False, False, True])
+    der = DERPlusPlus(
+        model, alpha=1, beta=0, forward=lambda m, b: m(b[0]).masked_fill(masked, mask)
+    )
+    train(der, [blank(0)], 0)
+    model.logits.data += torch.tensor([2, 0, 9])
+    penalty = der.penalty(blank(0))
+    assert penalty == 2
+    assert torch.autograd.grad(penalty, model.logits)[0].tolist() == [2, 0, 0]
+
+
+@both
+def test_end_task_changes_nothing(name):
+    model, tasks = make_model(), [make_task(0), make_task(1), make_task(0)]
+    expected = learn(ONLINE[name](copy.deepcopy(model)), tasks)
+    train(ONLINE[name](model), [batch for task in tasks for batch in task])
+    assert same_bits(model, expected)
+
+
+@both
+def test_a_validation_batch_is_never_remembered(name):
+    strategy, (first, second, _) = ONLINE[name](make_model()), make_task(0)
+    with torch.no_grad():
+        strategy.penalty(first)
+    train(strategy, [second])
+    assert strategy.memory.seen == 16
+
+
+@both
+def test_a_loop_without_after_step_still_remembers(name):
+    strategy = ONLINE[name](model := make_model())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in make_task(0):
+        optimizer.zero_grad()
+        (cross_entropy(model(x), y) + strategy.penalty((x, y))).backward()
+        optimizer.step()
+    assert strategy.memory.seen == 32
+
+
+@pytest.mark.parametrize(
+    "options", [{"capacity": 0}, {"sample_size": 0}, {"alpha": -1}, {"beta": torch.nan}]
+)
+def test_a_bad_argument_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        DERPlusPlus(make_model(), **options)
+
+
+@pytest.mark.parametrize("method", [OnlineReplay, DERPlusPlus])
+def test_each_is_written_on_public_names_and_its_example_runs(method):
+    module = inspect.getmodule(method)
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fastcl"):
+            assert {alias.name for alias in node.names} <= set(strategies.__all__)
+        elif isinstance(node, ast.Attribute):
+            assert node.attr.endswith("__") or not node.attr.startswith("_")
+    failed, tried = doctest.testmod(module)
+    assert (failed, tried > 0) == (0, True)
