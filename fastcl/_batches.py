@@ -1,12 +1,11 @@
 """Batches of any format: nested tuples, lists and mappings.
 
-Tensors and lists of strings whose leading size is the batch size hold one entry per sample.
-Every other leaf is a constant of the whole batch.
+Some tensors and lists hold one entry per sample. Every other part is a constant of the whole batch.
 """
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,112 +16,166 @@ from torch.nn.utils.rnn import PackedSequence
 
 Batch = Any
 Forward = Callable[[nn.Module, Batch], Any]
+Loss = Callable[[Any, Batch], Tensor]
+Path = tuple[Any, ...]  # The keys and positions that lead to a part of a batch.
+Dims = Mapping[Path, int]  # The parts that are per sample, and the dimension that counts them.
+
+IGNORED_LABEL = -100  # as in torch's cross-entropy
 
 
-def map_leaves(function: Callable[..., Any], batch: Batch, *others: Batch) -> Batch:
-    """Applies `function` to the matching leaves of batches with one structure."""
-    if isinstance(batch, Tensor):
-        return function(batch, *others)
+def map_parts(
+    function: Callable[..., Any],
+    whole: Container[Path],
+    batch: Batch,
+    *others: Batch,
+    at: Path = (),
+) -> Batch:
+    """Calls `function(path, *parts)` on the matching leaves of batches with one structure.
+
+    The lists at the paths in `whole` count as leaves.
+    """
+    if isinstance(batch, Tensor) or at in whole:
+        return function(at, batch, *others)
     if isinstance(batch, Mapping):
-        return {key: map_leaves(function, batch[key], *(o[key] for o in others)) for key in batch}
+        return {
+            key: map_parts(function, whole, batch[key], *(o[key] for o in others), at=(*at, key))
+            for key in batch
+        }
     if isinstance(batch, (tuple, list)) and not _is_strings(batch):
-        parts = [map_leaves(function, *group) for group in zip(batch, *others, strict=True)]
+        groups = enumerate(zip(batch, *others, strict=True))
+        parts = [map_parts(function, whole, *group, at=(*at, i)) for i, group in groups]
         if isinstance(batch, list):
             return parts
         return type(batch)(*parts) if hasattr(batch, "_fields") else tuple(parts)
-    return function(batch, *others)
+    return function(at, batch, *others)
 
 
-def leaves(batch: Batch, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, after the keys and positions that lead to it."""
-    if isinstance(batch, PackedSequence):
+def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Batch:
+    return map_parts(lambda _, leaf: function(leaf), (), batch)
+
+
+def leaves(batch: Batch, whole: Container[Path] = (), at: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf, after its path. The lists at the paths in `whole` count as leaves."""
+    if isinstance(batch, Tensor) or at in whole:
+        yield at, batch
+    elif isinstance(batch, PackedSequence):
         raise TypeError("a PackedSequence cannot be split into samples; pass padding and lengths")
-    if isinstance(batch, Mapping):
+    elif isinstance(batch, Mapping):
         for key in batch:
-            yield from leaves(batch[key], (*path, key))
+            yield from leaves(batch[key], whole, (*at, key))
     elif isinstance(batch, (tuple, list)) and not _is_strings(batch):
         for position, part in enumerate(batch):
-            yield from leaves(part, (*path, position))
+            yield from leaves(part, whole, (*at, position))
     else:
-        yield path, batch
+        yield at, batch
 
 
-def batch_size(batch: Batch) -> int:
-    """The commonest leading size in the batch; in a tie, the first."""
-    sizes = Counter(len(leaf) for _, leaf in leaves(batch) if _has_rows(leaf))
-    if not sizes:
-        raise TypeError(
-            "a batch must be a tensor, or tuples, lists and mappings that hold one; "
-            f"got {type(batch).__name__}"
-        )
-    return sizes.most_common(1)[0][0]
+def shapes_in(batch: Batch, at: Path = ()) -> Iterator[tuple[Path, Sequence[int]]]:
+    """Each tensor, and each list of strings or numbers, that could hold one entry per sample."""
+    if isinstance(batch, Tensor):
+        if batch.ndim:
+            yield at, batch.shape
+    elif _is_strings(batch) or (at and _is_numbers(batch)):
+        yield at, (len(batch),)
+    elif isinstance(batch, (Mapping, tuple, list)) and not isinstance(batch, PackedSequence):
+        for key in batch if isinstance(batch, Mapping) else range(len(batch)):
+            yield from shapes_in(batch[key], (*at, key))
 
 
 @dataclasses.dataclass
 class Samples:
-    """A batch, and which of its leaves are per sample.
+    """A batch, and which of its parts are per sample.
 
     That is settled once, on arrival: a slice might by chance be as long as one of the constants.
     """
 
     batch: Batch
-    per_sample: Batch  # The same structure, with a bool for each leaf.
+    dims: Dims
     size: int
 
     @staticmethod
-    def of(batch: Batch) -> "Samples":
-        size = batch_size(batch)
-        return Samples(batch, map_leaves(lambda v: _has_rows(v) and len(v) == size, batch), size)
+    def of(batch: Batch, batch_dim: int = 0) -> "Samples":
+        """A guess: the size is the commonest along `batch_dim`, and in a tie the first."""
+        arrays = {
+            path for path, leaf in leaves(batch) if isinstance(leaf, Tensor) or _is_strings(leaf)
+        }
+        shapes = dict(shapes_in(batch))
+        dims = {path: batch_dim if len(shape) > batch_dim else 0 for path, shape in shapes.items()}
+        sizes = Counter(shapes[path][dims[path]] for path in shapes if path in arrays)
+        if not sizes:
+            raise TypeError(
+                "a batch must be a tensor, or tuples, lists and mappings that hold one; "
+                f"got {type(batch).__name__}"
+            )
+        size = sizes.most_common(1)[0][0]
+        return Samples(batch, {p: dim for p, dim in dims.items() if shapes[p][dim] == size}, size)
 
     @staticmethod
-    def join(parts: Sequence["Samples"]) -> "Samples":
-        """Concatenates parts that share one `layout`."""
+    def along(batch: Batch, dims: Dims) -> "Samples | None":
+        """The batch cut as another was, if those parts agree on a size."""
+        sizes = []
+        for path, part in leaves(batch, dims):
+            if path in dims and isinstance(part, (tuple, list)):
+                sizes.append(len(part))
+            elif path in dims and isinstance(part, Tensor):
+                sizes += part.shape[dims[path] :][:1]
+        is_whole = len(sizes) == len(dims) and len(set(sizes)) == 1
+        return Samples(batch, dims, sizes[0]) if is_whole else None
 
-        def concatenate(per_sample: bool, *values: Any) -> Any:
-            if not per_sample:
+    @staticmethod
+    def join(parts: Sequence["Samples"], cat: Callable[..., Tensor] = torch.cat) -> "Samples":
+        """Concatenates parts that share one `layout`."""
+        dims = parts[0].dims
+
+        def concatenate(path: Path, *values: Any) -> Any:
+            if path not in dims:
                 return values[0]
             if isinstance(values[0], Tensor):
-                return torch.cat(values)
-            return [text for value in values for text in value]
+                return cat(values, dims[path])
+            return [entry for value in values for entry in value]
 
-        flags = parts[0].per_sample
-        batch = map_leaves(concatenate, flags, *(part.batch for part in parts))
-        return Samples(batch, flags, sum(part.size for part in parts))
+        batch = map_parts(concatenate, dims, *(part.batch for part in parts))
+        return Samples(batch, dims, sum(part.size for part in parts))
+
+    def mapped(self, function: Callable[[Any, int], Any]) -> Batch:
+        """The batch with `function(part, dim)` in place of each part that is per sample."""
+        dims = self.dims
+        return map_parts(lambda p, v: function(v, dims[p]) if p in dims else v, dims, self.batch)
 
     def take(self, indices: Tensor | slice) -> "Samples":
         """The samples at `indices`: a copy for a tensor of them, a view for a slice."""
         rows = range(self.size)[indices] if isinstance(indices, slice) else indices.tolist()
 
-        def pick(leaf: Any, per_sample: bool) -> Any:
-            if not per_sample:
-                return leaf
-            if not isinstance(leaf, Tensor):
-                return [leaf[row] for row in rows]
+        def pick(part: Any, dim: int) -> Any:
+            if not isinstance(part, Tensor):
+                return [part[row] for row in rows]
             if isinstance(indices, slice):
-                return leaf[indices]
-            return leaf.index_select(0, indices.to(leaf.device))
+                return part[(*dim * (slice(None),), indices)]
+            return part.index_select(dim, indices.to(part.device))
 
-        return Samples(map_leaves(pick, self.batch, self.per_sample), self.per_sample, len(rows))
+        return Samples(self.mapped(pick), self.dims, len(rows))
 
     def items(self) -> list[Any]:
         """Each sample alone, without the batch dimension, as a `Dataset` would give it."""
 
         def item(row: int) -> Any:
-            return map_leaves(lambda v, own: v[row] if own else v, self.batch, self.per_sample)
+            return self.mapped(
+                lambda v, dim: v.select(dim, row) if isinstance(v, Tensor) else v[row]
+            )
 
         return [item(row) for row in range(self.size)]
 
     def layout(self) -> Hashable:
         """Equal for samples that can share a batch: same fields, shapes and constants."""
-        flags = dict(leaves(self.per_sample))
-        return frozenset((path, _describe(leaf, flags[path])) for path, leaf in leaves(self.batch))
+        parts = leaves(self.batch, self.dims)
+        return frozenset((path, _describe(part, self.dims.get(path))) for path, part in parts)
 
 
-def samples_of(loader: Iterable[Batch]) -> Iterator[Samples]:
+def batches_of(loader: Iterable[Batch]) -> Iterator[Batch]:
     """The batches of `loader` that hold any sample."""
     if not isinstance(loader, Iterable) or isinstance(loader, Tensor):
         raise TypeError(f"loader must be an iterable of batches, got {type(loader).__name__}")
-    return (samples for samples in map(Samples.of, loader) if samples.size)
+    return (batch for batch in loader if Samples.of(batch).size)
 
 
 def require_samples(count: int) -> None:
@@ -138,16 +191,17 @@ def _is_strings(value: Any) -> bool:
     return is_sequence and all(isinstance(item, str) for item in value)
 
 
-def _has_rows(leaf: Any) -> bool:
-    return leaf.ndim > 0 if isinstance(leaf, Tensor) else _is_strings(leaf)
+def _is_numbers(value: Any) -> bool:
+    is_sequence = isinstance(value, (tuple, list)) and len(value) > 0
+    return is_sequence and all(isinstance(item, (int, float, np.number)) for item in value)
 
 
-def _describe(leaf: Any, per_sample: bool) -> Hashable:
-    if not isinstance(leaf, Tensor):
-        return str if per_sample else repr(leaf)
-    if per_sample:
-        return leaf.shape[1:], leaf.dtype, leaf.device
-    return leaf.shape, leaf.dtype, tuple(leaf.flatten().tolist())
+def _describe(part: Any, dim: int | None) -> Hashable:
+    if not isinstance(part, Tensor):
+        return repr(part) if dim is None else list
+    if dim is None:
+        return part.shape, part.dtype, tuple(part.flatten().tolist())
+    return part.shape[:dim], part.shape[dim + 1 :], part.dtype, part.device
 
 
 def storable(batch: Batch) -> Batch:
@@ -182,7 +236,18 @@ def default_loss(output: Any, batch: Batch) -> Tensor:
             f"the model must return logits, got {type(output).__name__}; "
             "pass forward=lambda model, batch: logits"
         )
-    return cross_entropy(output, batch[-1])
+    target = batch[-1]
+    # Cross-entropy would be zero over one output, and take a vector for one sample's classes.
+    if (
+        isinstance(target, Tensor)
+        and target.is_floating_point()
+        and output.shape[1:2] in ((), (1,))
+    ):
+        raise ValueError(
+            f"the default loss is cross-entropy, and the output {list(output.shape)} has no "
+            "classes; pass loss=lambda output, batch: mean_loss"
+        )
+    return cross_entropy(output, target)
 
 
 def check_default_format(batch: Batch, remedy: str) -> None:

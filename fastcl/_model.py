@@ -1,15 +1,19 @@
 """Access to the user's model that leaves no trace on it."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import Samples, map_leaves
+from fastcl._batches import Batch, map_leaves
+from fastcl._checkpointing import recomputing_within
 from fastcl._precision import HALVES
 from fastcl._wrappers import may_be_compiled, parameters_by_name
+
+_WITH_QUIRKS = nn.RNNBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
@@ -27,60 +31,104 @@ def dtype_of(model: nn.Module) -> torch.dtype | None:
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
-def placed(samples: Samples, model: nn.Module, stale: Collection[torch.dtype] = ()) -> Samples:
-    """`samples` on the model's device.
+def placed(batch: Batch, model: nn.Module, stale: Collection[torch.dtype] = ()) -> Batch:
+    """`batch` on the model's device, in tensors that autograd can use.
 
     Tensors of a `stale` dtype take the model's. So do halves, which only autocast lets it read.
     """
-    device, dtype = device_of(model), dtype_of(model)
+    parameters = list(model.parameters())
+    device = parameters[0].device if parameters else torch.device("cpu")
+    dtype = parameters[0].dtype if len({p.dtype for p in parameters}) == 1 else None
 
     def place(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        return leaf.to(device, dtype if leaf.dtype in stale or leaf.dtype in HALVES else None)
+        is_stale = leaf.dtype in stale or leaf.dtype in HALVES
+        return leaf.to(device, dtype if is_stale else None, copy=leaf.is_inference())
 
-    return Samples(map_leaves(place, samples.batch), samples.per_sample, samples.size)
-
-
-@contextlib.contextmanager
-def extra_pass(model: nn.Module) -> Iterator[None]:
-    """Runs the model in eval mode on copies of its buffers, and puts back each submodule's mode."""
-    # Setting the flag directly skips overrides of train(), some of which rewrite weights.
-    modules = list(model.modules())
-    training = [module for module in modules if module.training]
-    uses_cudnn = torch.backends.cudnn.enabled
-    try:
-        for module in training:
-            module.training = False
-        if any(isinstance(module, nn.RNNBase) for module in modules):
-            torch.backends.cudnn.enabled = False  # Its RNNs refuse backward in eval mode.
-        with same_mode_pass(model):
-            yield
-    finally:
-        torch.backends.cudnn.enabled = uses_cudnn
-        for module in training:
-            module.training = True
+    return map_leaves(place, batch)
 
 
 @contextlib.contextmanager
-def same_mode_pass(model: nn.Module) -> Iterator[None]:
-    """Runs the model uncompiled, on copies of its saved buffers.
+def outside_inference_mode() -> Iterator[None]:
+    """For making tensors that a later training step uses. Gradients stay on or off."""
+    has_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        yield
 
-    Restoring buffers in place would break a backward pass that has yet to run. Compiled code would
-    skip our hooks, and recompile for our modes and batch sizes.
+
+def extra_pass(model: nn.Module, keep_mode: bool = False) -> AbstractContextManager[None]:
+    """Runs the model in eval mode, unless `keep_mode`, and leaves no trace on it."""
+    return _ExtraPass(model, keep_mode).entered()
+
+
+class _ExtraPass:
+    """It can be entered again, as it is when a checkpointed part is recomputed for its backward.
+
+    The model runs on copies of its saved buffers, since restoring them in place would break a
+    backward pass that has yet to run.
     """
-    originals = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    ]
-    try:
-        for module, name, buffer in originals:
-            module._buffers[name] = buffer.clone()
-        can_opt_out = may_be_compiled() and not torch.compiler.is_compiling()
-        with torch.compiler.set_stance("force_eager") if can_opt_out else contextlib.nullcontext():
+
+    def __init__(self, model: nn.Module, keep_mode: bool) -> None:
+        self._modules, self._keeps_mode = list(model.modules()), keep_mode
+        self._modes = [keep_mode and module.training for module in self._modules]
+        self._buffers = [
+            (module._buffers, name, buffer.clone())
+            for module in self._modules
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        originals = [(holder, name, holder[name]) for holder, name, _ in self._buffers]
+        modes = zip(self._modules, self._modes, strict=True)
+        switched = [module for module, mode in modes if module.training != mode]
+        with contextlib.ExitStack() as undo:
+            undo.callback(_assign, originals)
+            _assign(self._buffers)
+            _switch_modes(switched)
+            undo.callback(_switch_modes, switched)
+            for module in self._modules:
+                if isinstance(module, _WITH_QUIRKS):
+                    self._avoid_quirk(module, undo)
+            # Compiled code would skip our hooks, and recompile for our modes and batch sizes.
+            if may_be_compiled() and not torch.compiler.is_compiling():
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(recomputing_within(self.entered))
             yield
-    finally:
-        for module, name, buffer in originals:
-            module._buffers[name] = buffer
+
+    def _avoid_quirk(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
+        if isinstance(module, nn.RNNBase) and not self._keeps_mode:
+            # cuDNN refuses backward in eval mode.
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        elif isinstance(module, nn.MultiheadAttention):
+            # The fast path runs only without gradients, and gives other values for padding.
+            mha = torch.backends.mha
+            undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+        elif getattr(module, "max_norm", None) is not None and "weight" in module._parameters:
+            # Each call rescales rows in place, so each gets a copy, with the layers tied to it.
+            weight: Any = module.weight
+            holders = [m._parameters for m in self._modules]
+            uses = [(own, name, weight) for own in holders for name in own if own[name] is weight]
+
+            def use_a_copy(*_: Any) -> None:
+                copy = weight.clone()
+                _assign([(holder, name, copy) for holder, name, _ in uses])
+
+            undo.callback(_assign, uses)
+            undo.callback(module.register_forward_pre_hook(use_a_copy).remove)
+
+
+def _switch_modes(modules: list[nn.Module]) -> None:
+    """Setting the flag directly skips overrides of train(), some of which rewrite weights."""
+    modes = [module.training for module in modules]  # A compiled wrapper shares its module's flag.
+    for module, mode in zip(modules, modes, strict=True):
+        module.training = not mode
+
+
+def _assign(entries: Iterable[tuple[Any, str, Any]]) -> None:
+    for holder, name, value in entries:
+        holder[name] = value

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -20,6 +21,10 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor, group=self._group)
         return tensor
+
+    def count(self, own: int, device: torch.device) -> int:
+        """The sum of each rank's number. It travels on `device`, as NCCL demands."""
+        return own if self.size == 1 else int(self.add_up(torch.tensor(own, device=device)))
 
     def gather(self, value: _Value) -> list[_Value]:
         """Each rank's small, plain value, in rank order."""

@@ -1,12 +1,16 @@
 """A PyTorch Lightning callback that runs a strategy's hooks."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.utilities import move_data_to_device
 except ImportError as error:
     raise ImportError("fastcl.lightning needs Lightning: pip install lightning") from error
 
@@ -18,7 +22,7 @@ class StrategyCallback(Callback):
     """Makes each `Trainer.fit` one task of `strategy`.
 
     `training_step` returns the task's loss alone. The callback adds the penalty, runs the hooks
-    around each optimizer step, ends the task on the training loader, and joins checkpoints.
+    around each optimizer step, ends the task on the training batches, and joins checkpoints.
 
     Args:
         end_task: With False, call `strategy.end_task` yourself, as when a task takes several fits.
@@ -84,7 +88,7 @@ class StrategyCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._ends_task:
-            self.strategy.end_task(trainer.train_dataloader)  # type: ignore[arg-type]
+            self.strategy.end_task(_TrainingBatches(trainer))
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank's state, since only the first writes the checkpoint."""
@@ -92,6 +96,23 @@ class StrategyCallback(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict["ranks"]
+
+
+class _TrainingBatches:
+    """One more epoch as `training_step` got it: combined, limited, and through the hooks."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        # `max_steps` may have ended an epoch that has no end of its own.
+        limit = min(trainer.num_training_batches, trainer.fit_loop.total_batch_idx + 1)
+        loaders: Any = trainer.fit_loop._combined_loader
+        for batch, _, _ in itertools.islice(loaders, int(limit)):
+            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+            # A memory stays off the GPU, as it does with the loader's own batches.
+            yield move_data_to_device(trainer.strategy.batch_to_device(batch), torch.device("cpu"))
 
 
 def _scaler(trainer: Trainer) -> Any:

@@ -7,6 +7,7 @@ that is None or NaN, or more tasks than there are.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -14,14 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._batches import (
+    IGNORED_LABEL,
     Batch,
     Forward,
+    batches_of,
     check_default_format,
     default_forward,
-    require_samples,
-    samples_of,
 )
+from fastcl._checks import check_choice
 from fastcl._model import extra_pass, placed
+from fastcl._tally import HIGHER_IS_BETTER, Metric, Tally
 from fastcl._wrappers import unwrapped
 
 Matrix = Any  # Nested lists, an array or a tensor.
@@ -84,19 +87,27 @@ def forward_transfer(R: Matrix, untrained: Any) -> float | None:
     return _mean(R[j - 1][j] - baseline[j] for j in range(1, len(R)))
 
 
-def summary(R: Matrix, untrained: Any = None) -> dict[str, float | None]:
-    """Every measure, by its function's name."""
-    measures = (
-        final_accuracy,
-        triangle_accuracy,
+def summary(
+    R: Matrix, untrained: Any = None, *, higher_is_better: bool = True
+) -> dict[str, float | None]:
+    """Every measure, by its function's name.
+
+    For a matrix of errors, pass `higher_is_better=False`. The two means are then errors, a transfer
+    is still positive for a gain and `forgetting` for a loss, and `remembering` has no meaning.
+    """
+    values = {measure.__name__: measure(R) for measure in (final_accuracy, triangle_accuracy)}
+    if not higher_is_better:
+        R, untrained = _negated(R), _negated(untrained)
+    changes = (
         last_row_backward_transfer,
         triangle_backward_transfer,
         remembering,
         positive_backward_transfer,
         forgetting,
     )
-    values = {measure.__name__: measure(R) for measure in measures}
-    return values | {"forward_transfer": forward_transfer(R, untrained)}
+    values |= {measure.__name__: measure(R) for measure in changes}
+    values["forward_transfer"] = forward_transfer(R, untrained)
+    return values if higher_is_better else values | {"remembering": None}
 
 
 @torch.no_grad()
@@ -106,31 +117,34 @@ def evaluate(
     *,
     forward: Forward | None = None,
     target: Target | None = None,
+    metric: str | Metric = "accuracy",
+    ignore_index: int = IGNORED_LABEL,
 ) -> float:
-    """The share of right labels, in eval mode. The model and the random state stay as they were.
+    """The mean of a metric, in eval mode. The model and the random state stay as they were.
 
     Args:
-        forward: `forward(model, batch)` gives logits [B, C], or labels. By default a batch is
+        forward: `forward(model, batch)` gives logits, labels or predictions. By default a batch is
             `(*inputs, target)`, and this is `model(*inputs)`.
-        target: `target(batch)` gives the labels; by default the batch's last item.
+        target: `target(batch)` gives the targets; by default the batch's last item.
+        metric: `"accuracy"` of softmax logits or labels, `"binary_accuracy"` of each sigmoid logit,
+            `"mse"`, `"mae"`, or `metric(output, target)`, which gives the values to average.
+        ignore_index: The accuracies leave out targets with this value.
     """
-    model, right, total = unwrapped(model), 0, 0
+    model, tally = unwrapped(model), Tally(metric, ignore_index)
     with torch.random.fork_rng(devices=[]), extra_pass(model):
-        for samples in samples_of(loader):
-            batch = placed(samples, model).batch
+        for batch in (placed(own, model) for own in batches_of(loader)):
             if target is None:
                 check_default_format(batch, "forward= and target=lambda batch: labels")
-            labels = batch[-1] if target is None else target(batch)
-            right += int(_hits((forward or default_forward)(model, batch), labels).sum())
-            total += labels.numel()
-    require_samples(total)
-    return right / total
+            targets = batch[-1] if target is None else target(batch)
+            tally.add((forward or default_forward)(model, batch), targets)
+    return tally.mean()
 
 
 class AccuracyMatrix:
     """Builds R from one test loader per task: call `record` after training each task.
 
-    `forward` and `target` are those of `evaluate`.
+    `forward`, `target`, `metric` and `ignore_index` are those of `evaluate`. A function as the
+    metric also needs `higher_is_better`.
     """
 
     def __init__(
@@ -139,11 +153,24 @@ class AccuracyMatrix:
         *,
         forward: Forward | None = None,
         target: Target | None = None,
+        metric: str | Metric = "accuracy",
+        ignore_index: int = IGNORED_LABEL,
+        higher_is_better: bool | None = None,
     ) -> None:
+        if not callable(metric):
+            check_choice("metric", metric, tuple(HIGHER_IS_BETTER))
+            higher_is_better = (
+                HIGHER_IS_BETTER[metric] if higher_is_better is None else higher_is_better
+            )
+        if higher_is_better is None:
+            raise ValueError("a function as the metric needs higher_is_better=True or False")
+        self.higher_is_better = higher_is_better
         self.loaders = list(loaders)
         self.rows: list[list[float | None]] = []
         self.untrained: list[float | None] | None = None
-        self._forward, self._target = forward, target
+        self._evaluate = partial(
+            evaluate, forward=forward, target=target, metric=metric, ignore_index=ignore_index
+        )
 
     def record_untrained(self, model: nn.Module) -> None:
         """Scores the model before any training, for `forward_transfer`."""
@@ -158,30 +185,18 @@ class AccuracyMatrix:
 
     def summary(self) -> dict[str, float | None]:
         """Every measure, over the tasks trained so far."""
-        return summary(self.rows, self.untrained)
+        return summary(self.rows, self.untrained, higher_is_better=self.higher_is_better)
 
     def _row(self, model: nn.Module, count: int) -> list[float | None]:
         return [
-            evaluate(model, loader, forward=self._forward, target=self._target)
-            if j < count
-            else None
+            self._evaluate(model, loader) if j < count else None
             for j, loader in enumerate(self.loaders)
         ]
 
 
-def _hits(output: Any, labels: Tensor) -> Tensor:
-    if not isinstance(output, Tensor):
-        raise TypeError(f"forward must return logits or labels, got {type(output).__name__}")
-    predicted = output
-    if output.is_floating_point():
-        predicted = output.argmax(1) if output.ndim > 1 and output.shape[1] > 1 else output[:0]
-    # Broadcasting unlike shapes would count every pair of samples.
-    if predicted.shape != labels.shape:
-        raise ValueError(
-            f"forward must return logits [B, C] or integer labels, to match targets of shape "
-            f"{list(labels.shape)}; got {output.dtype} {list(output.shape)}"
-        )
-    return predicted == labels
+def _negated(values: Any) -> Any:
+    values = _plain(values)
+    return [*map(_negated, values)] if isinstance(values, Iterable) else values and -values
 
 
 def _plain(values: Any) -> Any:

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from strategy_cases import ONLINE, STRATEGIES, learn, make_model, make_task
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastcl.lightning import StrategyCallback
-from fastcl.strategies import Naive
+from fastcl.strategies import Naive, Replay
 
 # Lightning advises on workers and devices, and trails torch's deprecations.
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -114,6 +115,49 @@ def test_two_processes_resume_and_equal_one(tmp_path):
     model = Classifier()
     model.load_state_dict(torch.load(tmp_path / "1.pt", weights_only=True))
     assert_same_weights(model, unbroken_run("replay"))
+
+
+def remembered(model, loader, **options):
+    """The inputs in a memory of the whole task."""
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    replay = Replay(model, **getattr(model, "format", {}))
+    callbacks = [StrategyCallback(replay)]
+    lightning.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **options).fit(model, loader)
+    return replay.draw(256).batches()[0]
+
+
+def constant_loader(count=8):
+    return DataLoader(TensorDataset(torch.full((count, 6), 8.0), torch.arange(count) % 4), 4)
+
+
+def test_the_memory_holds_what_the_hooks_made_of_each_batch():
+    model = Classifier()
+    model.on_before_batch_transfer = lambda batch, _: (batch[0] - 2, batch[1])
+    model.on_after_batch_transfer = lambda batch, _: (batch[0] / 3, batch[1])
+    x, _ = remembered(model, constant_loader(), max_epochs=2)
+    assert x.tolist() == 8 * [6 * [2]]
+
+
+@pytest.mark.parametrize("limit", [{"limit_train_batches": 3, "max_epochs": 2}, {"max_steps": 3}])
+@pytest.mark.parametrize("is_endless", [False, True])
+def test_end_task_reads_no_more_than_an_epoch_of_training_did(limit, is_endless):
+    def endless():
+        yield from itertools.islice(itertools.cycle(constant_loader()), 1000)
+        pytest.fail("it would never stop reading")
+
+    loader = endless() if is_endless else constant_loader(40)
+    assert len(remembered(Classifier(), loader, **limit)[0]) == 12
+
+
+def test_several_loaders_are_combined_as_in_training():
+    model = Classifier()
+    model.training_step = lambda batch, *_: Classifier.training_step(model, batch["a"])
+    model.format = {
+        "forward": lambda model, batch: model(batch["a"][0]),
+        "loss": lambda output, batch: torch.nn.functional.cross_entropy(output, batch["a"][1]),
+    }
+    batch = remembered(model, {"a": constant_loader(12), "b": constant_loader(4)}, max_epochs=1)
+    assert [len(batch[key][0]) for key in "ab"] == [12, 12]
 
 
 def test_loops_that_it_cannot_serve_are_refused():

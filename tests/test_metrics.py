@@ -93,3 +93,48 @@ def test_accuracy_matrix():
     assert matrix.summary()["forgetting"] == 0.5
     with pytest.raises(RuntimeError, match="all 2 tasks have their row"):
         matrix.record(flipped)
+
+
+def test_ignored_labels_do_not_count_and_a_nan_is_never_right():
+    logits = torch.tensor([[1.0, 0], [0, 1], [1, 0], [math.nan, 0]])
+    assert metrics.evaluate(nn.Identity(), [(logits, torch.tensor([0, -100, -100, 0]))]) == 0.5
+    labels = torch.tensor([0, 1, 255, 255], dtype=torch.uint8)
+    assert metrics.evaluate(nn.Identity(), [(logits, labels)], ignore_index=255) == 1
+
+
+def test_tokens_may_have_their_classes_last_even_if_one_batch_is_square():
+    labels = [torch.tensor([[1, 2, 0]]), torch.tensor([[2, 2]])]
+    loader = [(torch.eye(3)[own], own) for own in labels]
+    assert metrics.evaluate(nn.Identity(), loader) == 1
+    with pytest.warns(RuntimeWarning, match="dimension 1 was taken"):
+        metrics.evaluate(nn.Identity(), loader[:1])
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        ("mse", 18 / 3),
+        ("mae", 6 / 3),
+        ("binary_accuracy", 2 / 3),
+        (lambda z, y: z[:, 0] * y, 2 / 3),
+    ],
+)
+def test_other_metrics_average_over_samples(metric, expected):
+    loader = [
+        (torch.tensor([[2.0], [-1]]), torch.tensor([1.0, 0])),
+        (torch.tensor([[4.0]]), torch.zeros(1)),
+    ]
+    assert metrics.evaluate(nn.Identity(), loader, metric=metric) == pytest.approx(expected)
+
+
+def test_errors_give_the_same_transfers_as_the_accuracies_that_they_mirror():
+    mirrored = {"final_accuracy": 0.2667, "triangle_accuracy": 0.1917, "remembering": None}
+    result = metrics.summary(1 - np.array(R), [None, 0.95, 0.85], higher_is_better=False)
+    assert result == pytest.approx(EXPECTED | mirrored, abs=1e-4)
+
+    matrix = metrics.AccuracyMatrix(2 * [[(torch.ones(1), torch.ones(1))]], metric="mae")
+    for model in (nn.Identity(), nn.Threshold(9, 4)):
+        matrix.record(model)
+    assert matrix.summary()["forgetting"] == 3
+    with pytest.raises(ValueError, match="needs higher_is_better"):
+        metrics.AccuracyMatrix([], metric=torch.dist)

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import torch
 from torch import nn
 
-from fastcl._batches import Batch, Forward, Samples
+from fastcl._batches import Batch, Forward, Loss, Samples
 from fastcl._checks import checked_callable, checked_count, checked_index
 from fastcl._model import dtype_of, placed
 from fastcl.strategies._memory import (
@@ -20,8 +20,8 @@ from fastcl.strategies._memory import (
     join_neighbours,
 )
 from fastcl.strategies._once import OncePerStep
-from fastcl.strategies.base import Loss, Options, Strategy
-from fastcl.strategies.draw import Draw
+from fastcl.strategies.base import Options, Strategy
+from fastcl.strategies.draw import Draw, warn_if_scattered
 
 
 class MemoryOptions(Options, total=False):
@@ -74,7 +74,7 @@ class EpisodicStrategy(Strategy):
         """
         count = checked_count("count", count)
         memories = self._memories if task is None else [self._memory_of(task)]
-        return self._draws[count, task].get(self._module, lambda: self._draw_from(memories, count))
+        return self._draws[count, task].get(self, lambda: self._draw_from(memories, count))
 
     def after_step(self) -> None:
         self._draws.clear()
@@ -87,8 +87,11 @@ class EpisodicStrategy(Strategy):
         self._collate = self._collate or collate
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        memory = TaskMemory.sample(loader, self.memory_size, generator, self._ranks)
-        self._ranks.together(lambda: self._in_chunks(memory.groups))  # A bad collate fails here.
+        memory = TaskMemory.sample(self._cut.each(loader), self.memory_size, generator, self._ranks)
+        chunks = self._ranks.together(
+            lambda: self._in_chunks(memory.groups)
+        )  # A bad collate fails.
+        warn_if_scattered(self, chunks, self.chunk_size)
         self._add_memory(memory)
         self._counts.append(memory.size)
         if (dtype := dtype_of(self._module)) is not None:
@@ -116,7 +119,9 @@ class EpisodicStrategy(Strategy):
         return Draw(self, chunks, len(positions), self._dtypes)
 
     def _placed(self, samples: Samples) -> Samples:
-        return placed(samples, self._module, self._dtypes)
+        return Samples(
+            placed(samples.batch, self._module, self._dtypes), samples.dims, samples.size
+        )
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -138,8 +143,7 @@ class PooledStrategy(EpisodicStrategy):
     """Keeps the samples of all tasks in one memory, so that one batch can mix them."""
 
     def _add_memory(self, memory: TaskMemory) -> None:
-        groups = [group for old in (*self._memories, memory) for group in old.groups]
-        self._set_memories([TaskMemory.of(groups, self._ranks)])
+        self._set_memories([TaskMemory.of(memory.groups, self._ranks, *self._memories)])
 
     def _memory_of(self, task: int) -> TaskMemory:
         raise ValueError(f"{type(self).__name__} pools its tasks, so task must be None")

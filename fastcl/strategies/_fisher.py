@@ -6,21 +6,22 @@ which one pass gives for a whole batch.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fastcl._batches import Batch, Forward, Samples, samples_of
+from fastcl._batches import Forward, Samples
 from fastcl._model import extra_pass, placed, trainable
 from fastcl._precision import widened
 from fastcl.strategies._parameters import ByName, wide_dtype
 
 # Pairs of values and weights. Each pair's weighted sum over one sample gives a gradient to square.
-Objectives = Iterator[tuple[Tensor, Tensor]]
-MakeObjectives = Callable[[Any, Samples], Objectives]
+Objectives = list[tuple[Tensor, Tensor]]
+# Also gives the number of samples that the loss does not ignore.
+MakeObjectives = Callable[[Any, Samples], tuple[Objectives, int]]
 
 
 class _Call(NamedTuple):
@@ -44,10 +45,9 @@ class _Pass:
             for hook in hooks:
                 hook.remove()
 
-    def objectives(self) -> list[tuple[Tensor, Tensor]]:
-        return [
-            pair for pair in self._objectives(self.output, self.samples) if pair[0].requires_grad
-        ]
+    def objectives(self) -> tuple[Objectives, int]:
+        pairs, count = self._objectives(self.output, self.samples)
+        return [pair for pair in pairs if pair[0].requires_grad], count
 
     def flat_layers(self) -> dict[Any, _Call]:
         """The linear layers that ran once, on as many rows as there are samples."""
@@ -65,7 +65,7 @@ class _Pass:
 
 
 def sum_squared_gradients(
-    model: nn.Module, forward: Forward, objectives: MakeObjectives, loader: Iterable[Batch]
+    model: nn.Module, forward: Forward, objectives: MakeObjectives, loader: Iterable[Samples]
 ) -> tuple[ByName, int]:
     """The sums by parameter name, and the number of samples."""
     parameters = trainable(model)
@@ -75,17 +75,16 @@ def sum_squared_gradients(
     def run(samples: Samples) -> _Pass:
         return _Pass(model, forward, objectives, samples)
 
-    with torch.inference_mode(False), torch.enable_grad(), extra_pass(model):
-        for samples in samples_of(loader):
-            _add_batch(totals, run, placed(samples, model))
-            count += samples.size
+    with torch.enable_grad(), extra_pass(model):
+        for own in loader:
+            count += _add_batch(totals, run, Samples(placed(own.batch, model), own.dims, own.size))
     return {name: totals[parameter] for name, parameter in parameters.items()}, count
 
 
 def _add_batch(
     totals: dict[Tensor, Tensor], run: Callable[[Samples], _Pass], samples: Samples
-) -> None:
-    remaining = list(totals)
+) -> int:
+    remaining, count = list(totals), samples.size
     # Rows that follow the batch size from one to many are samples, and not a table as long.
     per_row = run(samples.take(slice(1))).flat_layers() if samples.size > 1 else {}
     if per_row:
@@ -93,19 +92,26 @@ def _add_batch(
         if layers := {
             layer: call for layer, call in whole.flat_layers().items() if layer in per_row
         }:
-            remaining = _add_closed_forms(totals, layers, whole.objectives())
+            objectives, count = whole.objectives()
+            remaining = _add_closed_forms(totals, layers, objectives)
+    if not remaining:
+        return count
 
-    for index in range(samples.size if remaining else 0):
-        for values, weights in run(samples.take(slice(index, index + 1))).objectives():
+    count = 0
+    for index in range(samples.size):
+        objectives, counts = run(samples.take(slice(index, index + 1))).objectives()
+        count += counts
+        for values, weights in objectives:
             grads = torch.autograd.grad(values, remaining, weights, True, allow_unused=True)
             for parameter, grad in zip(remaining, grads, strict=True):
                 if grad is not None:
                     dense = widened(grad.to_dense())
                     totals[parameter].addcmul_(dense, dense)
+    return count
 
 
 def _add_closed_forms(
-    totals: dict[Tensor, Tensor], layers: dict[Any, _Call], objectives: list[tuple[Tensor, Tensor]]
+    totals: dict[Tensor, Tensor], layers: dict[Any, _Call], objectives: Objectives
 ) -> list[Tensor]:
     """Returns the parameters that still need a pass per sample."""
     uses = _count_uses([values for values, _ in objectives])

@@ -2,14 +2,16 @@
 
 import difflib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import Forward, Samples
+from fastcl._batches import Batch, Forward, Samples
 from fastcl._precision import widened
 from fastcl._wrappers import plain_name
+from fastcl.strategies._cutting import samples_first
 
 # Below this share of its stored length, an embedding counts as having collapsed to zero.
 _COLLAPSED = 1e-3
@@ -32,6 +34,21 @@ def layers_named(model: nn.Module, layer: str | None) -> Sequence[nn.Module]:
 
 def embed(model: nn.Module, layer: str | None, forward: Forward, samples: Samples) -> Tensor:
     """The input of the last call of `layer`, [B, ...]."""
+    compute = partial(_input_of, model, layer, forward)
+    value = samples_first(compute, samples, compute(samples.batch))
+    if value.ndim < 2 or len(value) != samples.size or not value.is_floating_point():
+        raise ValueError(
+            f"{_described(layer)} must receive floats [B, ...] with B = {samples.size}, got "
+            f"{value.dtype} {list(value.shape)}; name another with layer="
+        )
+    return widened(value)
+
+
+def _described(layer: str | None) -> str:
+    return "the last nn.Linear" if layer is None else f"layer {layer!r}"
+
+
+def _input_of(model: nn.Module, layer: str | None, forward: Forward, batch: Batch) -> Tensor:
     latest: list[Tensor] = []
 
     def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -41,25 +58,26 @@ def embed(model: nn.Module, layer: str | None, forward: Forward, samples: Sample
     layers = layers_named(model, layer)
     hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in layers]
     try:
-        forward(model, samples.batch)
+        forward(model, batch)
     finally:
         for hook in hooks:
             hook.remove()
 
-    name = "the last nn.Linear" if layer is None else f"layer {layer!r}"
     if not latest:
-        raise ValueError(f"{name} was not called with a tensor; name another with layer=")
-    if latest[0].ndim < 2 or len(latest[0]) != samples.size or not latest[0].is_floating_point():
         raise ValueError(
-            f"{name} must receive floats [B, ...] with B = {samples.size}, got "
-            f"{latest[0].dtype} {list(latest[0].shape)}; name another with layer="
+            f"{_described(layer)} was not called with a tensor; name another with layer="
         )
-    return widened(latest[0])
+    return latest[0]
 
 
 def cosine_distances(current: Tensor, stored: Tensor) -> Tensor:
-    """1 - cosine for each sample, [B]. A stored zero has no direction to keep, and gives 0."""
-    current, stored = current.flatten(1), stored.flatten(1)
+    """1 - cosine for each sample, [B]. A stored zero has no direction to keep, and gives 0.
+
+    What is stored as NaN does not count.
+    """
+    if stored.ndim > 2:
+        counts = ~stored.isnan()
+        current, stored = current.where(counts, 0).flatten(1), stored.where(counts, 0).flatten(1)
     length, stored_length = current.norm(dim=1), stored.norm(dim=1)
     has_direction = stored_length > 0
     stored_length = torch.where(has_direction, stored_length, 1)

@@ -1,23 +1,26 @@
 """A uniform sample of a task's data, of which each rank holds its own part."""
 
+import bisect
 import itertools
 import math
 import random
 import zlib
 from collections import defaultdict, namedtuple
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastcl._batches import Batch, Samples, leaves, require_samples, samples_of, storable
+from fastcl._batches import Batch, Samples, leaves, require_samples, storable
 from fastcl._precision import FLOATS
 from fastcl._ranks import Ranks
 
 Collate = Callable[[list[Any]], Batch]
 _Keyed = list[tuple[Tensor, Samples]]
 FLOATS_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+_NO_INDICES = torch.zeros(0, dtype=torch.int64, device="cpu")
 _FIELDS = "__namedtuple_fields__"
 
 
@@ -28,25 +31,39 @@ class TaskMemory:
     groups, or to -1.
     """
 
-    def __init__(self, groups: list[Samples], slots: Tensor) -> None:
+    def __init__(
+        self, groups: list[Samples], slots: Tensor, checksums: list[Tensor] | None = None
+    ) -> None:
         self.groups, self.slots, self.size = groups, slots, len(slots)
+        self._checksums = checksums  # of each group's samples
+        self._ends = list(itertools.accumulate(group.size for group in groups))
 
     @staticmethod
-    def of(parts: Iterable[Samples], ranks: Ranks) -> "TaskMemory":
+    def of(
+        parts: Iterable[Samples], ranks: Ranks, earlier: "TaskMemory | None" = None
+    ) -> "TaskMemory":
         """Positions follow the contents, so a draw is the same however samples are sharded."""
-        groups = _regroup(parts)
-        checksums = ranks.gather([value for group in groups for value in _checksums(group)])
-        order = sorted(
-            (checksum, rank, index)
-            for rank, own in enumerate(checksums)
-            for index, checksum in enumerate(own)
-        )
-        slots = [index if rank == ranks.rank else -1 for _, rank, index in order]
-        return TaskMemory(groups, torch.tensor(slots, device="cpu"))
+        pairs = [
+            *(earlier._with_checksums() if earlier else ()),
+            *((p, _checksums(p)) for p in _regroup(parts)),
+        ]
+        by_layout: dict[Hashable, list[tuple[Samples, Tensor]]] = defaultdict(list)
+        for pair in pairs:
+            by_layout[pair[0].layout()].append(pair)
+        groups = [_joined([part for part, _ in own]) for own in by_layout.values()]
+        checksums = [torch.cat([sums for _, sums in own]) for own in by_layout.values()]
+
+        by_rank = ranks.gather(torch.cat([_NO_INDICES, *checksums]))
+        indices = [
+            torch.arange(len(own), device="cpu") if rank == ranks.rank else torch.full_like(own, -1)
+            for rank, own in enumerate(by_rank)
+        ]
+        slots = torch.cat(indices)[torch.cat(by_rank).argsort(stable=True)]
+        return TaskMemory(groups, slots, checksums)
 
     @staticmethod
     def sample(
-        loader: Iterable[Batch], capacity: int, generator: torch.Generator, ranks: Ranks
+        loader: Iterable[Samples], capacity: int, generator: torch.Generator, ranks: Ranks
     ) -> "TaskMemory":
         """Reads `loader` once, and keeps `capacity` samples over all ranks."""
         held = ranks.together(lambda: _reservoir(loader, capacity, generator))
@@ -57,7 +74,7 @@ class TaskMemory:
     def locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Which entries of `positions` this rank holds, and their ascending indices here."""
         indices, which = self.slots.index_select(0, positions).sort()
-        if sum(group.size for group in self.groups) == self.size:
+        if self._ends[-1:] == [self.size]:
             return which, indices
         return which[indices >= 0], indices[indices >= 0]
 
@@ -65,13 +82,16 @@ class TaskMemory:
         """This rank's samples at ascending `indices`."""
         if len(self.groups) == 1 and len(indices):
             return [self.groups[0].take(indices)]
-        parts, start = [], 0
-        for group in self.groups:
-            own = indices[(indices >= start) & (indices < start + group.size)]
-            if len(own):
-                parts.append(group.take(own - start))
-            start += group.size
+        parts = []
+        for number, own in itertools.groupby(indices.tolist(), partial(bisect.bisect, self._ends)):
+            group = self.groups[number]
+            parts.append(
+                group.take(torch.tensor([*own], device="cpu") - self._ends[number] + group.size)
+            )
         return parts
+
+    def _with_checksums(self) -> Iterable[tuple[Samples, Tensor]]:
+        return zip(self.groups, self._checksums or map(_checksums, self.groups), strict=True)
 
     def state(self) -> dict[str, Any]:
         return {"groups": [packed(group) for group in self.groups], "slots": self.slots}
@@ -91,12 +111,16 @@ def distinct_positions(size: int, count: int, generator: torch.Generator) -> Ten
 
 def packed(samples: Samples) -> dict[str, Any]:
     """In tensors and plain values."""
-    batch, per_sample = _pack(samples.batch), _pack(samples.per_sample)
-    return {"batch": batch, "per_sample": per_sample, "size": samples.size}
+    dims = [[list(path), dim] for path, dim in samples.dims.items()]
+    return {"batch": _pack(samples.batch), "dims": dims, "size": samples.size}
 
 
 def unpacked(state: dict[str, Any]) -> Samples:
-    return Samples(_unpack(state["batch"]), _unpack(state["per_sample"]), state["size"])
+    if "per_sample" in state:  # Format 1 has the batch's structure, with a bool for each leaf.
+        dims = {path: 0 for path, is_own in leaves(_unpack(state["per_sample"])) if is_own}
+    else:
+        dims = {tuple(path): dim for path, dim in state["dims"]}
+    return Samples(_unpack(state["batch"]), dims, state["size"])
 
 
 def dtype_names(dtypes: Collection[torch.dtype | None]) -> list[str]:
@@ -112,12 +136,17 @@ def in_chunks(groups: Sequence[Samples], limit: int, collate: Collate | None) ->
             for i in range(0, group.size, limit)
         ]
     items = [item for group in groups for item in group.items()]
-    return [Samples.of(collate(items[i : i + limit])) for i in range(0, len(items), limit)]
+    chunks = []
+    for own in (items[i : i + limit] for i in range(0, len(items), limit)):
+        batch = collate(own)
+        samples = Samples.along(batch, groups[0].dims) or Samples.of(batch)
+        chunks.append(Samples(batch, samples.dims, len(own)))
+    return chunks
 
 
 def join_neighbours(parts: Iterable[Samples]) -> list[Samples]:
     """The samples in the same order, with each run of one layout joined."""
-    return [Samples.join(list(run)) for _, run in itertools.groupby(parts, Samples.layout)]
+    return [_joined(list(run)) for _, run in itertools.groupby(parts, Samples.layout)]
 
 
 def _regroup(parts: Iterable[Samples]) -> list[Samples]:
@@ -125,29 +154,37 @@ def _regroup(parts: Iterable[Samples]) -> list[Samples]:
     by_layout: dict[Hashable, list[Samples]] = defaultdict(list)
     for part in parts:
         by_layout[part.layout()].append(part)
-    return [Samples.join(group) for group in by_layout.values()]
+    return [_joined(group) for group in by_layout.values()]
 
 
-def _checksums(group: Samples) -> list[int]:
-    sums, per_sample = [0] * group.size, dict(leaves(group.per_sample))
-    for path, leaf in leaves(group.batch):
-        if per_sample[path] and isinstance(leaf, Tensor):
-            values = leaf.float() if leaf.is_floating_point() else leaf  # alike in any precision
-            rows = values.cpu().reshape(-1).view(torch.uint8).view(group.size, -1).numpy()
+def _joined(parts: list[Samples]) -> Samples:
+    return parts[0] if len(parts) == 1 else Samples.join(parts)
+
+
+def _checksums(group: Samples) -> Tensor:
+    sums = [0] * group.size
+    for path, part in leaves(group.batch, group.dims):
+        if path in group.dims and isinstance(part, Tensor):
+            values = part.float() if part.is_floating_point() else part  # alike in any precision
+            values = values.movedim(group.dims[path], 0).cpu().reshape(-1)
+            rows = values.contiguous().view(torch.uint8).view(group.size, -1).numpy()
             sums = [zlib.crc32(row, total) for row, total in zip(rows, sums, strict=True)]
-    return sums
+    return torch.tensor(sums, device="cpu")
 
 
-def _reservoir(loader: Iterable[Batch], capacity: int, generator: torch.Generator) -> _Keyed:
+def _reservoir(loader: Iterable[Samples], capacity: int, generator: torch.Generator) -> _Keyed:
     """Gives each sample a random key, and holds at least the `capacity` lowest."""
     held: _Keyed = []
-    cutoff = math.inf
-    for samples in samples_of(loader):
+    cutoff, count = math.inf, 0
+    for samples in loader:
         keys = torch.rand(samples.size, generator=generator, dtype=torch.float64, device="cpu")
-        held += _below(cutoff, [(keys, Samples.of(storable(samples.batch)))])
-        if sum(part.size for _, part in held) > 2 * capacity:
+        entering = _below(
+            cutoff, [(keys, Samples(storable(samples.batch), samples.dims, samples.size))]
+        )
+        held += entering
+        if (count := count + sum(part.size for _, part in entering)) > 2 * capacity:
             cutoff = _cutoff(_keys(held), capacity)
-            held = _below(cutoff, held)
+            held, count = _below(cutoff, held), capacity
     return held
 
 

@@ -34,7 +34,8 @@ def following(
     """
     dtype = current.dtype if exact else wide_dtype(current)
     if kept.shape == current.shape:
-        return kept.to(current.device, dtype)
+        # What a validation step made in inference mode cannot join a graph.
+        return kept.to(current.device, dtype, copy=kept.is_inference())
     if not fits_within(kept.shape, current.shape):
         raise ValueError(
             f"{name} shrank from {list(kept.shape)} to {list(current.shape)}; a parameter may only "

@@ -18,7 +18,6 @@ _ELEMENTWISE = {
     for name in ("Relu", "LeakyRelu", "Elu", "Gelu", "Silu", "Tanh", "Sigmoid", "Softplus")
     for variant in (0, 1)
 }
-_IGNORED_LABEL = -100
 
 
 class Layer(NamedTuple):
@@ -61,12 +60,16 @@ def layers_behind(logits: Any, x: Tensor, layout: FlatLayout) -> list[Layer] | N
 
 
 def fill_rows(
-    rows: Tensor, layout: FlatLayout, layers: list[Layer], logits: Tensor, y: Tensor, shares: Tensor
+    rows: Tensor,
+    layout: FlatLayout,
+    layers: list[Layer],
+    logits: Tensor,
+    y: Tensor,
+    weights: Tensor,
 ) -> None:
-    """Row k becomes `shares[k]` times the gradient of the mean loss on the k-th equal part."""
-    counts = (y != _IGNORED_LABEL).view(len(rows), -1).sum(1)
+    """Row k becomes `weights[k]` times the gradient of the summed loss on the k-th equal part."""
     losses = cross_entropy(logits, y, reduction="none").view(len(rows), -1).sum(1)
-    deltas = torch.autograd.grad(losses @ (shares / counts), [layer.output for layer in layers])
+    deltas = torch.autograd.grad(losses @ weights, [layer.output for layer in layers])
     columns = dict(zip(layout.parameters, rows.split_with_sizes(layout.sizes, 1), strict=True))
     with torch.no_grad():
         for layer, delta in zip(layers, deltas, strict=True):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._checks import checked_count, checked_integer, checked_non_negative
-from fastcl._model import extra_pass, trainable
+from fastcl._model import extra_pass, outside_inference_mode, trainable
 from fastcl._precision import without_autocast
 from fastcl._ranks import Ranks
 from fastcl.ops import gem_project
@@ -34,6 +34,7 @@ class Projector:
         self._steps = 0  # since the rows were made
         self._has_warned = False
 
+    @outside_inference_mode()
     def project(self, model: nn.Module, count: int, fill: Fill, ranks: Ranks) -> None:
         parameters = trainable(model)
         layout = FlatLayout(parameters.values())

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastcl._wrappers import parameters_by_name
 from fastcl.strategies._parameters import ByName, cloned, following
 
 
@@ -17,17 +16,17 @@ class QuadraticPenalty:
         self.importance = {name: value for name, value in importance.items() if value.any()}
         self.anchor = {name: anchor[name] for name in self.importance}
 
-    def terms(self, model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-        """The name, parameter, importance and anchor of each term that `model` still has."""
-        for name, parameter in parameters_by_name(model).items():
+    def terms(self, parameters: ByName) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+        """The name, parameter, importance and anchor of each term that still has a parameter."""
+        for name, parameter in parameters.items():
             if name in self.importance:
                 self.importance[name] = following(name, self.importance[name], parameter)
                 self.anchor[name] = following(name, self.anchor[name], parameter)
                 yield name, parameter, self.importance[name], self.anchor[name]
 
-    def value(self, model: nn.Module, start: Tensor) -> Tensor:
+    def value(self, parameters: ByName, start: Tensor) -> Tensor:
         """`start` plus the sum of importance * (parameter - anchor)^2."""
-        for _, parameter, importance, anchor in self.terms(model):
+        for _, parameter, importance, anchor in self.terms(parameters):
             start = start + (importance * (parameter - anchor).square()).sum().to(start.device)
         return start
 

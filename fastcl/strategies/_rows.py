@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastcl._batches import Samples, leaves, map_leaves
+from fastcl._batches import Samples, leaves
 
 
 class Row(NamedTuple):
     layout: Hashable  # Equal for rows that can share a batch.
-    frame: Samples  # Their batch's structure and constants, with None for what is per sample.
+    frame: Samples  # Their batch's constants, and for each other part whether it is a tensor.
     values: tuple[Any, ...]
     note: Tensor | None
 
 
 def split(samples: Samples, notes: Tensor | None = None) -> list[Row]:
-    flags = dict(leaves(samples.per_sample))
-    paths, columns = zip(*((p, v) for p, v in leaves(samples.batch) if flags[p]), strict=True)
-    constants = map_leaves(lambda v, own: None if own else v, samples.batch, samples.per_sample)
-    layout, frame = (samples.layout(), paths), Samples(constants, samples.per_sample, 0)
+    dims = samples.dims
+    parts = {path: part for path, part in leaves(samples.batch, dims) if path in dims}
+    columns = [part.movedim(dims[path], 0) if dims[path] else part for path, part in parts.items()]
+    frame = Samples(samples.mapped(lambda part, _: isinstance(part, Tensor)), dims, 0)
+    layout = samples.layout(), *parts
     values = zip(*(_apart(column) for column in columns), strict=True)
     own_notes = [None] * samples.size if notes is None else _apart(notes)
     return [Row(layout, frame, *pair) for pair in zip(values, own_notes, strict=True)]
@@ -40,9 +41,11 @@ def by_layout(rows: Sequence[Row], with_notes: bool = False) -> list[list[int]]:
 def stack(rows: Sequence[Row]) -> Samples:
     """Of one layout."""
     frame, columns = rows[0].frame, zip(*(row.values for row in rows), strict=True)
-    stacked = (torch.stack(c) if isinstance(c[0], Tensor) else list(c) for c in columns)
-    batch = map_leaves(lambda v, own: next(stacked) if own else v, frame.batch, frame.per_sample)
-    return Samples(batch, frame.per_sample, len(rows))
+
+    def next_column(is_tensor: bool, dim: int) -> Any:
+        return torch.stack(next(columns), dim) if is_tensor else list(next(columns))
+
+    return Samples(frame.mapped(next_column), frame.dims, len(rows))
 
 
 def stack_notes(rows: Sequence[Row]) -> Tensor | None:

@@ -8,18 +8,24 @@ from torch import Tensor, nn
 
 from fastcl._model import extra_pass
 from fastcl._wrappers import plain_name
+from fastcl.strategies._names import Names
 from fastcl.strategies._parameters import ByName, cloned, following
 
 
 class Snapshot:
     """Parameters and saved buffers by name, which can stand in for the model's own."""
 
-    def __init__(self, tensors: ByName) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: ByName, model: nn.Module) -> None:
+        self.tensors, self._names = tensors, Names(covers_outputs=True)
+        self._follow(model)
 
     @staticmethod
     def of(model: nn.Module) -> "Snapshot":
-        return Snapshot(cloned({plain_name(k): v for k, v in _tensors_of(model).items()}))
+        return Snapshot(cloned({plain_name(k): v for k, v in _tensors_of(model).items()}), model)
+
+    def state(self, model: nn.Module) -> ByName:
+        self._follow(model)
+        return cloned(self.tensors)
 
     @torch.no_grad()
     def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:
@@ -29,13 +35,22 @@ class Snapshot:
         a parameter with zeros, which leaves the old outputs as they were.
         """
         frozen = {}
-        for path, current in _tensors_of(model).items():
+        for path, current in self._follow(model).items():
             name = plain_name(path)
             kept = self.tensors[name] if name in self.tensors else current.detach().clone()
             is_buffer = not isinstance(current, nn.Parameter)
             self.tensors[name] = following(name, kept, current, from_current=is_buffer, exact=True)
             frozen[f"model.{path}"] = self.tensors[name]
         return torch.func.functional_call(_Caller(model, call), frozen)
+
+    def _follow(self, model: nn.Module) -> ByName:
+        tensors = _tensors_of(model)
+        named = {plain_name(path): tensor for path, tensor in tensors.items()}
+        for old, new in self._names.follow(named, [self.tensors]).items():
+            if new == f"{old}_orig" and new in self.tensors and f"{old}_mask" in named:
+                # It has been pruned, and the frozen model has not.
+                self.tensors[f"{old}_mask"] = torch.ones_like(named[f"{old}_mask"])
+        return tensors
 
 
 class _Caller(nn.Module):

@@ -37,4 +37,4 @@ class AGEM(PooledStrategy):
 
     def _fill(self, layout: FlatLayout, _: range, rows: Tensor) -> None:
         drawn = self._draw_from(self._memories, self.sample_size)
-        layout.fill_with_gradient(rows[0], drawn._shares_of_loss())
+        drawn._write_gradient(layout, rows[0])

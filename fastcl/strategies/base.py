@@ -1,6 +1,8 @@
 """The hooks that every strategy offers to a training loop."""
 
 import contextlib
+import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypedDict
@@ -8,20 +10,24 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import Batch, Forward, default_forward, default_loss
-from fastcl._checks import checked_callable, checked_integer
-from fastcl._model import device_of, extra_pass
-from fastcl._precision import without_autocast
+from fastcl._batches import Batch, Forward, Loss, default_forward, default_loss
+from fastcl._checks import checked_callable, checked_index, checked_integer
+from fastcl._model import device_of, extra_pass, outside_inference_mode
+from fastcl._precision import widened, without_autocast
 from fastcl._ranks import Ranks
 from fastcl._wrappers import check_supported, distributed_wrapper, parameters_by_name, unwrapped
+from fastcl.strategies._cutting import Cutter, samples_first
 from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
+from fastcl.strategies._likelihood import Likelihood, checked_outputs, tell
 from fastcl.strategies._memory import Collate
+from fastcl.strategies._names import Names
 from fastcl.strategies._parameters import fits_within
+from fastcl.strategies._stepping import Coverage, step_with
 from fastcl.strategies.reservoir import Reservoir
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2  # Format 1 lacks some entries, and is read as it is.
 
-Loss = Callable[[Any, Batch], Tensor]
+_OWN_ATTRIBUTES = "_forward", "_loss", "_names", "_coverage"
 
 
 class Options(TypedDict, total=False):
@@ -31,6 +37,7 @@ class Options(TypedDict, total=False):
     loss: Loss | None
     seed: int | None
     process_group: Any
+    batch_dim: int | None
 
 
 class Strategy:
@@ -49,6 +56,8 @@ class Strategy:
         loss: `loss(output, batch)` gives the mean loss; by default cross-entropy with the target.
         seed: Of the strategy's own random generator; by default it follows `torch.manual_seed`.
         process_group: The ranks that train together; by default those of the model's wrapper.
+        batch_dim: The dimension in which a batch's tensors have their samples, or 0 for those with
+            too few. By default it is found by trying the model on a few samples.
     """
 
     def __init__(
@@ -59,6 +68,7 @@ class Strategy:
         loss: Loss | None = None,
         seed: int | None = None,
         process_group: Any = None,
+        batch_dim: int | None = None,
     ) -> None:
         self.model = model
         self.process_group = process_group
@@ -68,6 +78,13 @@ class Strategy:
         # Offset, so as not to replay the global generator's own stream.
         seed = torch.initial_seed() + 1 if seed is None else checked_integer("seed", seed)
         self._generator = torch.Generator().manual_seed(seed % 2**64)
+        self._cut = Cutter(
+            self, None if batch_dim is None else checked_index("batch_dim", batch_dim, 8)
+        )
+        self._names, self._coverage = Names(), Coverage(self._module)
+        self._told: Likelihood | None = None
+        self._is_repeating = False  # The optimizer evaluates the same step again.
+        self._warned: set[str] = set()
 
     @property
     def model(self) -> nn.Module:
@@ -86,7 +103,7 @@ class Strategy:
 
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         """One optimizer step on `batch`. Returns the loss with its penalty, detached."""
-        return self._optimize(self._batch_loss(batch) + self.penalty(batch), optimizer)
+        return self._optimize(lambda: self._batch_loss(batch) + self.penalty(batch), optimizer)
 
     def penalty(self, batch: Batch) -> Tensor:
         """A 0-d tensor to add to the loss of `batch`."""
@@ -111,7 +128,11 @@ class Strategy:
             own_generator = torch.Generator().manual_seed(seed + 1 + ranks.rank)
             # A shuffling loader draws from the global generator, which would make the rest of
             # training depend on the strategy.
-            with torch.random.fork_rng(devices=[]), without_autocast(device_of(self.model)):
+            with (
+                torch.random.fork_rng(devices=[]),
+                without_autocast(device_of(self.model)),
+                outside_inference_mode(),
+            ):
                 self._remember(loader, own_generator)
         except BaseException:
             self._generator.set_state(generator_state)
@@ -131,7 +152,8 @@ class Strategy:
         self._check_state(state)
         if state.get("unsaved") and not self._overrides("load_state_dict"):
             warn_of_unsaved(type(self).__name__, state["unsaved"])
-        self._load_whole_state(state)
+        with outside_inference_mode():
+            self._load_whole_state(state)
 
     # What a method of your own overrides, beside the three hooks of a step.
 
@@ -163,6 +185,20 @@ class Strategy:
     def run_model(self, batch: Batch) -> Any:
         """The model's output on `batch`, through the user's `forward`."""
         return self._forward(self._module, batch)
+
+    def scored_outputs(self, batch: Batch) -> Tensor:
+        """The same as floats [B, ...], with NaN for masked logits and for ignored positions."""
+        output = checked_outputs(self.run_model(batch), type(self).__name__)
+        wide = widened(output).masked_fill(output <= torch.finfo(output.dtype).min, math.nan)
+        if output.ndim <= 2:
+            return wide
+        likelihood = self._told = self._told or tell(output, batch, self._loss, None)
+        if likelihood and (counted := likelihood.counted(self._loss, output, batch)) is not None:
+            ignored = ~counted.any(-1)
+            wide = wide.masked_fill(
+                ignored if likelihood.dim is None else ignored.unsqueeze(likelihood.dim), math.nan
+            )
+        return samples_first(self.run_model, self._cut(batch), wide)
 
     def compute_loss(self, output: Any, batch: Batch) -> Tensor:
         """The user's mean loss, as a 0-d tensor."""
@@ -202,13 +238,14 @@ class Strategy:
             raise
 
     def _whole_state(self) -> dict[str, Any]:
+        shapes = {name: list(value.shape) for name, value in self._parameters().items()}
         state = {
             "format": STATE_FORMAT,
             "strategy": type(self).__name__,
             "rank": [self._ranks.rank, self._ranks.size],
             "tasks_done": self.tasks_done,
             "generator": self._generator.get_state(),
-            "shapes": {name: list(value.shape) for name, value in self._parameters().items()},
+            "shapes": shapes,
             **self._state(),
         }
         if not _is_built_in(type(self)):
@@ -253,7 +290,7 @@ class Strategy:
         attributes = {
             name: value
             for name, value in vars(self).items()
-            if not (name.startswith(skipped) or name in {"_forward", "_loss", *self._reservoirs()})
+            if not (name.startswith(skipped) or name in {*_OWN_ATTRIBUTES, *self._reservoirs()})
         }
         return unsaved_attributes(attributes, self.model, self)
 
@@ -267,14 +304,27 @@ class Strategy:
         for reservoir in self._reservoirs().values():
             reservoir.collate = reservoir.collate or collate
 
-    def _optimize(self, loss: Tensor, optimizer: torch.optim.Optimizer) -> Tensor:
-        optimizer.zero_grad()
-        self.model.zero_grad()  # The optimizer may hold only some of the parameters.
-        loss.backward()
-        self.before_step()
-        optimizer.step()
+    def _optimize(self, loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> Tensor:
+        parameters = list(self._module.parameters())
+
+        def evaluate() -> Tensor:
+            loss = loss_of()
+            optimizer.zero_grad()
+            for parameter in parameters:  # The optimizer may hold only some of them.
+                parameter.grad = None
+            loss.backward()
+            self.before_step()
+            return loss.detach()
+
+        loss = evaluate()
+        self._coverage.check(self._module, parameters, optimizer)
+        try:
+            self._is_repeating = True
+            step_with(optimizer, evaluate)
+        finally:
+            self._is_repeating = False
         self.after_step()
-        return loss.detach()
+        return loss
 
     def _batch_loss(self, batch: Batch) -> Tensor:
         return self._loss_of(self._forward(self.model, batch), batch)
@@ -287,14 +337,27 @@ class Strategy:
         return loss.reshape(())
 
     def _parameters(self) -> dict[str, Tensor]:
-        return parameters_by_name(self._module)
+        parameters = parameters_by_name(self._module)
+        self._names.follow(parameters, self._kept_by_name())
+        return parameters
 
-    def _classes_last(self, logits: Any) -> Tensor:
-        """Cross-entropy has its classes in dimension 1; with any other loss they must be last."""
-        if not isinstance(logits, Tensor) or logits.ndim < 2:
-            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise ValueError(f"forward must return logits [B, C], got {found}")
-        return logits.movedim(1, -1) if self._loss is default_loss else logits
+    def _kept_by_name(self) -> list[dict[str, Any]]:
+        """What must be renamed along with a parameter."""
+        return []
+
+    def _tell(
+        self, output: Tensor, batch: Batch, given: str | None, loss: Loss | None = None
+    ) -> Likelihood | None:
+        """The likelihood for a method that cannot do without one."""
+        likelihood = tell(output, batch, loss or self._loss, given)
+        if likelihood and (doubt := likelihood.doubt(self._built_in_name(), output)):
+            self._warn_once("likelihood", doubt)
+        return likelihood
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def _built_in_name(self) -> str:
         return next(cls.__name__ for cls in type(self).__mro__ if _is_built_in(cls))
@@ -302,9 +365,9 @@ class Strategy:
     def _check_state(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"format", "strategy"} <= state.keys():
             raise ValueError("state must come from a strategy's state_dict()")
-        if state["format"] != STATE_FORMAT:
+        if state["format"] not in range(1, STATE_FORMAT + 1):
             raise ValueError(
-                f"state has format {state['format']}, and this fastcl reads {STATE_FORMAT}; "
+                f"state has format {state['format']}, and this fastcl reads up to {STATE_FORMAT}; "
                 "upgrade fastcl"
             )
         # A subclass and the built-in method that it extends can take each other's state: 0.1.0

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor, nn
 
 from fastcl.strategies.base import Options, Strategy
@@ -23,9 +22,10 @@ class DERPlusPlus(Strategy):
         sample_size: Samples in each of the two draws of an optimizer step.
         alpha, beta: The weights of the two terms. With `beta=0` this is plain DER.
         collate, chunk_size: As for `Reservoir`.
-        options: `forward`, `loss`, `seed` and `process_group`, as for `Strategy`.
+        options: `forward`, `loss`, `seed`, `process_group` and `batch_dim`, as for `Strategy`.
 
     Example:
+        >>> import torch
         >>> model = torch.nn.Linear(4, 3)
         >>> strategy = DERPlusPlus(model, capacity=5, beta=0)
         >>> batch = torch.randn(8, 4), torch.arange(8) % 3
@@ -53,7 +53,7 @@ class DERPlusPlus(Strategy):
             raise ValueError(f"alpha and beta must be finite and at least 0, got {alpha}, {beta}")
         self.sample_size, self.alpha, self.beta = sample_size, alpha, beta
         self.memory = Reservoir(
-            self, capacity, annotate=self.logits, collate=collate, chunk_size=chunk_size
+            self, capacity, annotate=self.scored_outputs, collate=collate, chunk_size=chunk_size
         )
 
     def penalty(self, batch: Any) -> Tensor:
@@ -70,17 +70,9 @@ class DERPlusPlus(Strategy):
     def after_step(self) -> None:
         self.memory.commit()
 
-    def logits(self, batch: Any) -> Tensor:
-        """In at least float32, with NaN for those that are masked."""
-        logits = self.run_model(batch)
-        if not isinstance(logits, Tensor):
-            raise TypeError(f"forward must return logits, got {type(logits).__name__}")
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return wide.masked_fill(logits <= torch.finfo(logits.dtype).min, math.nan)
-
     def drift(self, batch: Any, stored: Any) -> Tensor:
         """The mean squared error, over the logits that a sample had then and has now."""
-        current = self.logits(batch)
+        current = self.scored_outputs(batch)
         shared = tuple(map(slice, map(min, current.shape, stored.shape)))
         errors = (current[shared] - stored[shared].to(current)).reshape(len(current), -1)
         counts = errors.isfinite()

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fastcl._batches import Batch, Samples
-from fastcl._model import device_of, extra_pass, placed, same_mode_pass, trainable
+from fastcl._batches import Batch, Samples, default_loss
+from fastcl._model import device_of, extra_pass, placed, trainable
 from fastcl._wrappers import distributed_wrapper
+from fastcl.strategies._gradients import FlatLayout
+from fastcl.strategies._losses import Balance, is_empty, label_count
 
 if TYPE_CHECKING:
     from fastcl.strategies.base import Strategy
@@ -35,15 +37,24 @@ class Draw:
     ) -> None:
         self.size = size
         self._strategy, self._chunks, self._stale, self._notes = strategy, chunks, stale, notes
+        # The default loss is a mean over labels. How another weighs its samples shows as it runs.
+        self._counts, self._total_count = [chunk.size for chunk in chunks], size
+        if strategy._loss is default_loss:
+            self._counts = [label_count(chunk) for chunk in chunks]
+            self._total_count = strategy._ranks.count(
+                sum(self._counts), device_of(strategy._module)
+            )
 
     def batches(self) -> list[Batch]:
         """This rank's samples, on the model's device."""
-        return [placed(chunk, self._strategy._module, self._stale).batch for chunk in self._chunks]
+        return [placed(chunk.batch, self._strategy._module, self._stale) for chunk in self._chunks]
 
     def mean_loss(self) -> Tensor:
         """The strategy's loss, in the model's own mode. No BatchNorm statistic moves."""
-        with (extra_pass if self._needs_eval() else same_mode_pass)(self._strategy._module):
-            return self._total(self._shares_of_loss())
+        weights: list[float] = []
+        with extra_pass(self._strategy._module, keep_mode=not self._needs_eval()):
+            total = self._total(self._shares_of_loss(weights))
+        return total if (factor := self._correction(weights)) == 1 else factor * total
 
     def mean(self, measure: Callable[[Batch, Tensor | None], Tensor]) -> Tensor:
         """The mean of anything, in eval mode. `measure(batch, notes)` gives it for one batch.
@@ -54,20 +65,43 @@ class Draw:
         moved = [own.to(device_of(module)) for own in self._notes]
         notes: Sequence[Tensor | None] = moved if moved else [None] * len(self._chunks)
         with extra_pass(module):
-            return self._total(self._shares(map(measure, self.batches(), notes)))
+            means = zip(map(measure, self.batches(), notes), self._chunks, strict=True)
+            return self._total(mean * (chunk.size / self.size) for mean, chunk in means)
 
-    def _shares_of_loss(self) -> Iterator[Tensor]:
-        """Terms that add up, over all ranks, to the mean loss. Each runs when it is asked for."""
-        strategy = self._strategy
-        batches = (placed(chunk, strategy._module, self._stale).batch for chunk in self._chunks)
-        return self._shares(
-            strategy._loss_of(strategy._forward(strategy._module, batch), batch)
-            for batch in batches
-        )
+    def _write_gradient(self, layout: FlatLayout, row: Tensor) -> None:
+        """This rank's part of the mean loss's gradient, holding one graph at a time."""
+        weights: list[float] = []
+        layout.fill_with_gradient(row, self._shares_of_loss(weights))
+        if (factor := self._correction(weights)) != 1:
+            row *= factor
 
-    def _shares(self, means: Iterator[Tensor]) -> Iterator[Tensor]:
-        for chunk, mean in zip(self._chunks, means, strict=True):
-            yield mean if chunk.size == self.size else mean * (chunk.size / self.size)
+    def _shares_of_loss(self, weights: list[float]) -> Iterator[Tensor]:
+        """Each chunk's loss by its weight, which is added to `weights` for `_correction`."""
+        strategy, loss = self._strategy, self._strategy._loss
+        balance = Balance(loss) if loss is not default_loss and len(self._chunks) > 1 else None
+        for chunk, count in zip(self._chunks, self._counts, strict=True):
+            if not count:
+                continue
+            batch = placed(chunk.batch, strategy._module, self._stale)
+            output = strategy._forward(strategy._module, batch)
+            value = strategy._loss_of(output, batch)
+            if loss is not default_loss and is_empty(value, loss, output, batch):
+                continue
+            weight = (
+                balance.weight_of(Samples(batch, chunk.dims, count), output) if balance else count
+            )
+            weights.append(weight)
+            yield value if weight == self._total_count else value * (weight / self._total_count)
+        if balance and not balance.is_exact:
+            strategy._warn_once(
+                "weights",
+                "the memory takes several passes, and the loss is not a weighted mean over the "
+                "outputs of forward, so the passes are weighted by their samples; for the loss of "
+                "one batch, pass collate= or a larger chunk_size",
+            )
+
+    def _correction(self, weights: list[float]) -> float:
+        return sum(self._counts) / sum(weights) if weights else 1
 
     def _total(self, shares: Iterator[Tensor]) -> Tensor:
         zero = torch.zeros((), device=device_of(self._strategy._module))
@@ -86,3 +120,13 @@ def as_penalty(share: Tensor, strategy: "Strategy") -> Tensor:
         # Which heads a draw reaches is chance, and a static graph must always use the same.
         share = share + sum(p.flatten()[:0].sum() for p in trainable(strategy._module).values())
     return share * strategy._ranks.size
+
+
+def warn_if_scattered(strategy: "Strategy", chunks: list[Samples], chunk_size: int) -> None:
+    count = sum(chunk.size for chunk in chunks)
+    if len(chunks) >= 16 * -(-max(count, 1) // chunk_size):
+        strategy._warn_once(
+            "passes",
+            f"{count} remembered samples take {len(chunks)} passes, since their shapes or "
+            "constants differ; pass collate= to pad them into one batch",
+        )

@@ -1,6 +1,8 @@
 """Embedding regularization (Pomponi, Scardapane, Lomonaco and Uncini, 2020)."""
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -96,7 +98,7 @@ class EmbeddingRegularization(EpisodicStrategy):
         self.strength = checked_non_negative("strength", strength)
         self.sample_size = checked_count("sample_size", sample_size)
         self._targets: list[_Targets] = []
-        self._reference = Snapshot({})
+        self._reference = Snapshot({}, self._module)
         self._step: OncePerStep[_Step] = OncePerStep()
 
     @property
@@ -107,12 +109,15 @@ class EmbeddingRegularization(EpisodicStrategy):
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         if not self.two_step:
             return super().step(batch, optimizer)
-        loss = self._optimize(self._batch_loss(batch), optimizer)
+        loss = self._optimize(lambda: self._batch_loss(batch), optimizer)
         if not self._memories or not self.strength:
             return loss
         penalty = self.penalty(batch)
         if self._ranks.size == 1 and penalty.requires_grad:
-            return loss + self._optimize(penalty, optimizer)
+            ready = [penalty]  # A closure must compute it anew.
+            return loss + self._optimize(
+                lambda: ready.pop() if ready else self.penalty(batch), optimizer
+            )
         # The wrapper has no part in this pass, so it cannot average the gradients.
         layout = FlatLayout(trainable(self._module).values())
         grad = layout.empty()
@@ -128,13 +133,13 @@ class EmbeddingRegularization(EpisodicStrategy):
         total = super().penalty(batch)
         if not self._memories or not self.strength:
             return total
-        step = self._step.get(self._module, self._draw)
+        step = self._step.get(self, self._draw)
         if step.chunks:
             distances = self._distances(step.chunks, step.stored)
             total = total + (distances * step.repeats.to(distances)).sum() / self.sample_size
             step.distances = distances.detach()
         if self.sampling == "reference":
-            step.batch_directions.append(self._reference_directions([Samples.of(batch)]))
+            step.batch_directions.append(self._reference_directions([self._cut(batch)]))
         if self._ranks.size == 1:  # With several, it waits for before_step, which is collective.
             self._reweight(step)
         return self.strength * as_penalty(total, self)
@@ -220,22 +225,34 @@ class EmbeddingRegularization(EpisodicStrategy):
 
     @torch.no_grad()
     def _first_embeddings(self, memory: TaskMemory) -> list[Tensor]:
-        embeddings = self._embed(self._in_chunks(memory.groups))
+        chunks = self._in_chunks(memory.groups)
+        embeddings = self._embed(chunks)
         if not all(value.isfinite().all() for value in embeddings):
             raise ValueError("an embedding of this task is not finite; check the data and weights")
-        return [row for value in embeddings for row in value]
+        return [row for value in map(self._without_ignored, embeddings, chunks) for row in value]
+
+    def _without_ignored(self, embeddings: Tensor, samples: Samples) -> Tensor:
+        """With NaN at the tokens that the loss ignores, such as padding."""
+        if embeddings.ndim == 2:
+            return embeddings
+        with extra_pass(self._module), contextlib.suppress(ValueError):  # It may give no logits.
+            missing = self.scored_outputs(self._placed(samples).batch).isnan()
+            for dim in (-1, 1) if missing.ndim == embeddings.ndim else ():
+                if (ignored := missing.all(dim)).shape == embeddings.shape[:-1] and ignored.any():
+                    return embeddings.masked_fill(ignored[..., None], math.nan)
+        return embeddings
 
     def _state(self) -> dict[str, Any]:
         targets = [vars(targets.copy()) for targets in self._targets]
         return {
             **super()._state(),
             "targets": targets,
-            "reference": cloned(self._reference.tensors),
+            "reference": self._reference.state(self._module),
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         targets = [_Targets(**fields).copy() for fields in state["targets"]]
-        reference = Snapshot(cloned(state["reference"]))
+        reference = Snapshot(cloned(state["reference"]), self._module)
         if self.sampling == "reference" and targets and not reference.tensors:
             raise ValueError('state has no reference network; it is not from sampling="reference"')
         super()._load_state(state)

@@ -48,7 +48,7 @@ class GEM(EpisodicStrategy):
         self.sample_size = (
             None if sample_size is None else checked_count("sample_size", sample_size)
         )
-        self._whole: list[Draw] = []
+        self._whole: dict[TaskMemory, Draw] = {}
         self._is_perceptron: bool | None = None  # found out anew for each task
         self._joined: dict[range, Samples] = {}
 
@@ -60,14 +60,21 @@ class GEM(EpisodicStrategy):
         references = [
             self._draw_from([self._memories[task]], self.sample_size)
             if self.sample_size
-            else self._whole[task]
+            else self._all_of(self._memories[task])
             for task in tasks
         ]
         for first in range(0, len(rows), _TASKS_AT_ONCE):
             part = slice(first, first + _TASKS_AT_ONCE)
             if not self._fill_at_once(layout, tasks[part], references[part], rows[part]):
                 for row, reference in zip(rows[part], references[part], strict=True):
-                    layout.fill_with_gradient(row, reference._shares_of_loss())
+                    reference._write_gradient(layout, row)
+
+    def _all_of(self, memory: TaskMemory) -> Draw:
+        if memory not in self._whole:
+            self._whole[memory] = Draw(
+                self, self._in_chunks(memory.groups), memory.size, self._dtypes
+            )
+        return self._whole[memory]
 
     def _fill_at_once(
         self, layout: FlatLayout, tasks: range, references: list[Draw], rows: Tensor
@@ -91,8 +98,8 @@ class GEM(EpisodicStrategy):
             return False
         logits, y, layers = run(self._join(tasks, chunks))
         if layers is not None:
-            shares = logits.new_tensor([chunks[0].size / own.size for own in references])
-            fill_rows(rows, layout, layers, logits, y, shares)
+            weights = logits.new_tensor([1 / max(own._total_count, 1) for own in references])
+            fill_rows(rows, layout, layers, logits, y, weights)
         return layers is not None
 
     def _join(self, tasks: range, chunks: list[Samples]) -> Samples:
@@ -104,9 +111,7 @@ class GEM(EpisodicStrategy):
         return self._joined[tasks]
 
     def _set_memories(self, memories: list[TaskMemory]) -> None:
-        self._whole = [
-            Draw(self, self._in_chunks(m.groups), m.size, self._dtypes) for m in memories
-        ]
+        self._whole = {memory: self._whole[memory] for memory in memories if memory in self._whole}
         self._is_perceptron, self._joined = None, {}
         super()._set_memories(memories)
 
@@ -124,9 +129,8 @@ def _are_alike(chunks: list[Samples]) -> bool:
     for chunk in chunks:
         if not isinstance(chunk.batch, (tuple, list)) or len(chunk.batch) < 2:
             return False
-        if any(flag is not True for flag in chunk.per_sample) or not all(
-            map(torch.is_tensor, chunk.batch)
-        ):
+        is_flat = chunk.dims == {(index,): 0 for index in range(len(chunk.batch))}
+        if not is_flat or not all(map(torch.is_tensor, chunk.batch)):
             return False
     kinds = {tuple((v.shape, v.dtype, v.device) for v in chunk.batch) for chunk in chunks}
     return len(kinds) == 1 and chunks[0].batch[-1].ndim == 1

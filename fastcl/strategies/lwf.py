@@ -5,11 +5,20 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from fastcl._batches import Batch, require_samples, samples_of
+from fastcl._batches import Batch, Samples, batches_of, default_loss, require_samples
 from fastcl._checks import checked_callable, checked_count, checked_non_negative, checked_positive
 from fastcl._model import extra_pass, placed
 from fastcl._precision import widened
+from fastcl.strategies._likelihood import (
+    BERNOULLI,
+    GAUSSIAN,
+    LIKELIHOODS,
+    Likelihood,
+    checked_likelihood,
+    checked_outputs,
+)
 from fastcl.strategies._parameters import cloned
 from fastcl.strategies._snapshot import Snapshot
 from fastcl.strategies.base import Options, Strategy
@@ -20,12 +29,16 @@ OldOutputs = Callable[[nn.Module, Batch, int], Tensor]
 class LwF(Strategy):
     """Keeps the old outputs, on current inputs, near those of the model as the last task left it.
 
-    The penalty is `strength * temperature^2` times the mean KL divergence from that teacher.
+    The penalty is `strength * temperature^2` times the mean KL divergence from that teacher, over
+    the samples, tokens or pixels that the loss does not ignore.
 
     Args:
         old_outputs: `old_outputs(model, batch, tasks_done)` gives the logits to keep, for teacher
             and student alike. The default is `forward`, cut to the teacher's width; a model with
             several heads or masked logits needs its own.
+        likelihood: `"categorical"` for softmax logits, `"bernoulli"` for sigmoid logits, whose
+            divergences are summed, or `"gaussian"` for regression, where the penalty is `strength`
+            times half the squared distance. By default it is told from the loss.
     """
 
     def __init__(
@@ -34,55 +47,112 @@ class LwF(Strategy):
         strength: float = 1.0,
         temperature: float = 2.0,
         old_outputs: OldOutputs | None = None,
+        *,
+        likelihood: str | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(model, **options)
         self.strength = checked_non_negative("strength", strength)
         self.temperature = checked_positive("temperature", temperature)
         self._old_outputs = checked_callable("old_outputs", old_outputs)
-        self._teacher = Snapshot({})
+        self._teacher = Snapshot({}, self._module)
         self._width: int | None = None
+        self._given = checked_likelihood(likelihood)
+        self._likelihood: Likelihood | None = None
 
     def penalty(self, batch: Batch) -> Tensor:
         if not self.tasks_done or not self.strength:
             return super().penalty(batch)
-        teacher = self._teacher.run(self._module, lambda: self._log_probabilities(batch))
+        teacher = self._teacher.run(self._module, lambda: self._logits(batch))
         with extra_pass(self._module):
-            student = self._log_probabilities(batch)
+            student = self._logits(batch)
+            # After a state of format 1 or an empty shard, it is told from the batch at hand.
+            likelihood = self._likelihood = self._likelihood or self._likelihood_on(batch)
+            if likelihood is None:
+                return super().penalty(batch)
+            counted = self._counted(likelihood, student, batch)
+
+        rows = [widened(likelihood.rows(own)[..., : self._width]) for own in (teacher, student)]
+        if counted is None:
+            return self.strength * self._divergences(likelihood, *rows).mean()
+        divergences = self._divergences(likelihood, *(own.where(counted, 0) for own in rows))
+        return self.strength * divergences.sum() / counted.sum().clamp(min=1)
+
+    def _divergences(self, likelihood: Likelihood, teacher: Tensor, student: Tensor) -> Tensor:
+        """One for each position."""
+        if likelihood.kind == GAUSSIAN:
+            return (teacher - student).square().sum(-1) / 2
+
+        def log_probabilities(logits: Tensor) -> Tensor:
+            # With -inf in every place, a softmax would be NaN.
+            logits = (logits / self.temperature).clamp(min=torch.finfo(logits.dtype).min)
+            if likelihood.kind == BERNOULLI:  # A sigmoid is a softmax beside a zero.
+                return pad(logits[..., None], (0, 1)).log_softmax(-1).flatten(-2)
+            return logits.log_softmax(-1)
+
+        teacher, student = log_probabilities(teacher), log_probabilities(student)
         probs = teacher.exp()
-        divergence = (probs * torch.where(probs > 0, teacher - student, 0)).sum(-1).mean()
-        return self.strength * self.temperature**2 * divergence
+        return self.temperature**2 * (probs * torch.where(probs > 0, teacher - student, 0)).sum(-1)
 
-    def _log_probabilities(self, batch: Batch) -> Tensor:
-        logits = (
-            widened(self._logits(batch, self.tasks_done)[..., : self._width]) / self.temperature
-        )
-        # With -inf in every place, a softmax would be NaN.
-        return logits.clamp(min=torch.finfo(logits.dtype).min).log_softmax(-1)
-
-    def _logits(self, batch: Batch, tasks_done: int) -> Tensor:
+    def _logits(self, batch: Batch) -> Tensor:
         if self._old_outputs is None:
-            return self._classes_last(self._forward(self._module, batch))
-        return self._classes_last(self._old_outputs(self._module, batch, tasks_done))
+            return checked_outputs(self._forward(self._module, batch), "LwF")
+        logits = self._old_outputs(self._module, batch, max(self.tasks_done, 1))
+        return checked_outputs(logits, "LwF")
+
+    def _counted(self, likelihood: Likelihood, logits: Tensor, batch: Batch) -> Tensor | None:
+        """[..., 1]: the positions at which the loss uses any output, be it old or new."""
+        output, positions = logits, likelihood.rows(logits).shape[:-1]
+        if self._old_outputs is not None:
+            if positions == (Samples.of(batch).size,):
+                return None  # Whole samples are no padding, and not worth a pass to find.
+            with torch.no_grad():
+                output = self._forward(self._module, batch)
+        if not isinstance(output, Tensor) or output.ndim != logits.ndim:
+            return None
+        counted = likelihood.counted(self._loss, output, batch)
+        is_alike = counted is not None and counted.shape[:-1] == positions
+        return counted.any(-1, keepdim=True) if counted is not None and is_alike else None
+
+    @torch.no_grad()
+    def _likelihood_on(self, batch: Batch) -> Likelihood | None:
+        output = self._forward(self._module, batch)
+        if self._old_outputs is None or (isinstance(output, Tensor) and output.ndim):
+            return self._tell(checked_outputs(output, "LwF"), batch, self._given)
+        # The loss reads something else than logits, so only the targets can tell.
+        return self._tell(self._logits(batch), batch, self._given, default_loss)
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        width = max(self._ranks.gather(self._ranks.together(lambda: self._width_on(loader))))
+        likelihood, width = self._ranks.together(lambda: self._survey(loader))
+        width = max(self._ranks.gather(width))
         require_samples(width)
-        self._teacher = Snapshot.of(self._module)
+        self._teacher, self._likelihood = Snapshot.of(self._module), likelihood
         self._width = width if self._old_outputs is None else None
 
     @torch.no_grad()
-    def _width_on(self, loader: Iterable[Batch]) -> int:
-        """The width of `forward`, or 1 where it is not needed; 0 if there is no batch."""
-        samples = next(samples_of(loader), None)
-        if samples is None or self._old_outputs is not None:
-            return int(samples is not None)
+    def _survey(self, loader: Iterable[Batch]) -> tuple[Likelihood | None, int]:
+        """With the width of `forward`: 1 where it is not needed, and 0 if no batch counts."""
         with extra_pass(self._module):
-            return self._logits(placed(samples, self._module).batch, self.tasks_done).shape[-1]
+            for batch in (placed(own, self._module) for own in batches_of(loader)):
+                if likelihood := self._likelihood_on(batch):
+                    is_needed = self._old_outputs is None
+                    return likelihood, likelihood.rows(self._logits(batch)).shape[
+                        -1
+                    ] if is_needed else 1
+        return None, 0
 
     def _state(self) -> dict[str, Any]:
-        return {"teacher": cloned(self._teacher.tensors), "width": self._width}
+        told = self._likelihood and [self._likelihood.kind, self._likelihood.dim]
+        return {
+            "teacher": self._teacher.state(self._module),
+            "width": self._width,
+            "likelihood": told,
+        }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         width = None if state["width"] is None else checked_count("width", state["width"])
-        self._teacher, self._width = Snapshot(cloned(state["teacher"])), width
+        told = state["likelihood"] if state["format"] > 1 else None
+        if told is not None and (len(told) != 2 or told[0] not in LIKELIHOODS):
+            raise ValueError(f"state is damaged: its likelihood is {told!r}")
+        self._teacher = Snapshot(cloned(state["teacher"]), self._module)
+        self._width, self._likelihood = width, told and Likelihood(self._given or told[0], told[1])

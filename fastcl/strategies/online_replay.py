@@ -19,7 +19,7 @@ class OnlineReplay(Strategy):
         capacity: Samples kept, over all time and all ranks.
         sample_size: Samples drawn per optimizer step.
         collate, chunk_size: As for `Reservoir`.
-        options: `forward`, `loss`, `seed` and `process_group`, as for `Strategy`.
+        options: `forward`, `loss`, `seed`, `process_group` and `batch_dim`, as for `Strategy`.
 
     Example:
         >>> import torch

@@ -23,7 +23,7 @@ from fastcl.strategies._memory import (
     unpacked,
 )
 from fastcl.strategies._once import OncePerStep
-from fastcl.strategies.draw import Draw
+from fastcl.strategies.draw import Draw, warn_if_scattered
 
 if TYPE_CHECKING:
     from fastcl.strategies.base import Strategy
@@ -84,10 +84,10 @@ class Reservoir:
 
         With gradients off it does nothing, so that a validation batch never enters the memory.
         """
-        if torch.is_grad_enabled():
-            self._step.get(self._strategy._module, self._start_step)
+        if torch.is_grad_enabled() and not self._strategy._is_repeating:
+            self._step.get(self._strategy, self._start_step)
             copy = map_leaves(lambda v: v.clone() if isinstance(v, Tensor) else v, storable(batch))
-            self._offered.append(Samples.of(copy))
+            self._offered.append(self._strategy._cut(copy))
 
     def commit(self) -> None:
         """Gives each offered sample its chance of a slot, and ends the step. Collective."""
@@ -119,7 +119,7 @@ class Reservoir:
         micro-batches changes no result.
         """
         count = checked_count("count", count)
-        return self._draws[count, name].get(self._strategy._module, lambda: self._draw(count))
+        return self._draws[count, name].get(self._strategy, lambda: self._draw(count))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's samples, in tensors and plain values."""
@@ -201,7 +201,7 @@ class Reservoir:
             return None
         module = self._strategy._module
         with torch.no_grad(), extra_pass(module), without_autocast(device_of(module)):
-            notes = self._annotate(placed(samples, module).batch)
+            notes = self._annotate(placed(samples.batch, module))
         if not isinstance(notes, Tensor) or notes.shape[:1] != (samples.size,):
             found = list(notes.shape) if isinstance(notes, Tensor) else type(notes).__name__
             raise ValueError(
@@ -216,6 +216,7 @@ class Reservoir:
         has_positions = any(row.note is not None and row.note.ndim > 1 for row in drawn[:1])
         collate = None if has_positions else self.collate
         chunks = in_chunks([_rows.stack(group) for group in groups], self.chunk_size, collate)
+        warn_if_scattered(self._strategy, chunks, self.chunk_size)
 
         in_order, notes = (row for group in groups for row in group), []
         for chunk in chunks:

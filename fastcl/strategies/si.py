@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastcl._batches import Batch
 from fastcl._checks import checked_non_negative, checked_positive
-from fastcl._model import trainable
+from fastcl._model import outside_inference_mode
 from fastcl.strategies._gradients import require_gradients
 from fastcl.strategies._parameters import ByName, cloned, copy_of, following
 from fastcl.strategies._quadratic import QuadraticPenalty
@@ -44,30 +44,35 @@ class SI(Strategy):
     @property
     def importance(self) -> ByName:
         """Omega by parameter name. Parameters where it is zero are left out."""
+        self._parameters()  # Follows any renaming.
         return cloned(self._quadratic.importance)
 
     @torch.no_grad()
     def penalty(self, batch: Batch) -> Tensor:
-        return self.strength * self._quadratic.value(self._module, super().penalty(batch))
+        return self.strength * self._quadratic.value(self._parameters(), super().penalty(batch))
 
     @torch.no_grad()
     def before_step(self) -> None:
-        self.after_step()  # in case the loop left it out
-        parameters = trainable(self._module)
+        parameters = self._parameters()
         require_gradients(parameters.values())
-        penalised = list(self._quadratic.terms(self._module)) if self.strength else []
+        penalised = list(self._quadratic.terms(parameters)) if self.strength else []
+        if not self._is_repeating:
+            self.after_step()  # in case the loop left it out
+            self._open(parameters)
+        for _, parameter, importance, anchor in penalised:
+            if parameter.requires_grad:
+                _add_gradient(parameter, (parameter - anchor).mul_(importance), 2 * self.strength)
+
+    def _open(self, parameters: ByName) -> None:
         for name, parameter in parameters.items():
-            if parameter.grad is not None:
+            if parameter.requires_grad and parameter.grad is not None:
                 start = self._start.get(name)
                 start = copy_of(parameter) if start is None else start
                 self._start[name] = following(name, start, parameter, from_current=True)
                 grad = copy_of(parameter.grad.to_dense())
                 self._open_step.append((name, parameter, grad, copy_of(parameter)))
 
-        for _, parameter, importance, anchor in penalised:
-            if parameter.requires_grad:
-                _add_gradient(parameter, (parameter - anchor).mul_(importance), 2 * self.strength)
-
+    @outside_inference_mode()
     @torch.no_grad()
     def after_step(self) -> None:
         steps, self._open_step = self._open_step, []
@@ -88,7 +93,7 @@ class SI(Strategy):
                 "before_step() and after_step() around the optimizer's own"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        importance = {name: old for name, _, old, _ in self._quadratic.terms(self._module)}
+        importance = {name: old for name, _, old, _ in self._quadratic.terms(self._parameters())}
         ends = {}
         for name, parameter in self._parameters().items():
             if name in importance or name in self._start:
@@ -100,6 +105,9 @@ class SI(Strategy):
                 gain = following(name, self._path[name], parameter) / (change**2 + self.damping)
                 importance[name] = (importance.get(name, 0) + gain).clamp(min=0)
         self._quadratic, self._start, self._path = QuadraticPenalty(importance, ends), ends, {}
+
+    def _kept_by_name(self) -> list[dict[str, Any]]:
+        return [self._quadratic.importance, self._quadratic.anchor, self._path, self._start]
 
     def _state(self) -> dict[str, Any]:
         self.after_step()

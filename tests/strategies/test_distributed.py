@@ -118,6 +118,18 @@ def opposite_labels(rank):
     return gim.experts.heads[0].bias.grad
 
 
+def ignored_labels(rank, name):
+    """Nearly all the labels of one rank's memory are ignored."""
+    torch.manual_seed(0)
+    model, (old,), new = make_model(), make_task(0, 16), make_task(1, 32)
+    old[1][2::2] = -100
+    strategy = METHODS[name](wrapped(model, rank))
+    for task in range(2):
+        strategy.end_task([share((old[0] + task, old[1]), rank)])
+    train(strategy, [share(batch, rank) for batch in new])
+    return model.state_dict()
+
+
 def error_of(call):
     try:
         call()
@@ -152,6 +164,7 @@ JOBS = [
     (gim_training, "lmn"),
     (gim_training, "lstm"),
     *((analytic_gate, shard) for shard in SHARDS),
+    *((ignored_labels, name) for name in ("gem", "agem", "replay")),
     (average_then_project,),
     (opposite_labels,),
     (misuse,),
@@ -209,6 +222,11 @@ def test_memory_size_is_over_all_ranks_and_uniform(results):
 @pytest.mark.parametrize("name", WITH_IDLE_HEADS)
 def test_idle_heads_with_a_static_graph(results, name):
     assert_equal_one_process(*results(idle_heads, name), idle_heads(None, name))
+
+
+@pytest.mark.parametrize("name", ["gem", "agem", "replay"])
+def test_ranks_are_weighted_by_their_labels(results, name):
+    assert_equal_one_process(*results(ignored_labels, name), ignored_labels(None, name))
 
 
 @pytest.mark.parametrize("cell", ["lmn", "lstm"])

@@ -97,7 +97,7 @@ def test_linear_layers_need_no_pass_per_sample():
     model.register_forward_hook(lambda _, inputs, output: sizes.append(len(output)))
     with torch.no_grad():
         fisher_of(model, make_task(0), max_samples=40)
-    assert sizes == [1, 40]
+    assert sizes == [3, 2, 3, 40, 1, 40]  # the layout's check, the likelihood's, and the work
 
 
 def test_penalty_and_its_gradient():
@@ -138,8 +138,8 @@ def test_half_precision_model_keeps_a_float32_fisher():
     assert_near(fisher_of(model, task)["0.weight"], wide["0.weight"], 0.05)
 
 
-def test_outputs_without_classes_point_to_the_empirical_estimate():
-    with pytest.raises(ValueError, match=r'C >= 2, got \[1, 1\]; fisher="empirical" works'):
+def test_one_output_and_no_loss_needs_a_likelihood():
+    with pytest.raises(ValueError, match=r"what the outputs \[1, 1\] are; pass likelihood="):
         fisher_of(Bias(0.0), [blank(0)])
 
 

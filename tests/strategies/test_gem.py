@@ -114,7 +114,7 @@ def test_chunks_give_the_one_batch_gradient():
     gem = GEM(model, memory_size=256, chunk_size=100)
     gem.end_task(zip(x.split(64), y.split(64), strict=True))
     assert_projects_onto(gem, cross_entropy(model(x), y))
-    assert sizes == [256, 100, 100, 56]
+    assert sizes == [3, 2, 3, 256, 100, 100, 56]  # The first three check the batch's layout.
 
 
 @pytest.mark.parametrize("collates", [False, True])

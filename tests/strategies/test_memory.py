@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import reloaded
 
+from fastcl._batches import Samples
 from fastcl._ranks import Ranks
 from fastcl.strategies._memory import TaskMemory
 
@@ -12,7 +13,9 @@ Pair = namedtuple("Pair", ["x", "names"])
 
 
 def sample(loader, capacity, seed=0):
-    return TaskMemory.sample(loader, capacity, torch.Generator().manual_seed(seed), Ranks(None))
+    return TaskMemory.sample(
+        map(Samples.of, loader), capacity, torch.Generator().manual_seed(seed), Ranks(None)
+    )
 
 
 def test_small_task_is_stored_whole_with_no_filler():

@@ -30,7 +30,7 @@ both = pytest.mark.parametrize("name", ONLINE)
 
 
 def filled(batches, capacity, seed=0, **options):
-    reservoir = Reservoir(Naive(nn.Linear(1, 1), seed=seed), capacity, **options)
+    reservoir = Reservoir(Naive(nn.Identity(), seed=seed, batch_dim=0), capacity, **options)
     for batch in batches:
         reservoir.offer(batch)
         reservoir.commit()

@@ -48,6 +48,7 @@ def test_replay_draws_a_fresh_batch_in_the_models_mode():
     replay = Replay(model, sample_size=3, **LINEAR_LOSS)
     for task in torch.arange(8.0).view(2, 4, 1):
         replay.end_task([task])
+    seen.clear()
     for _ in range(20):
         replay.penalty(None)
     assert {(training, len(x.unique())) for training, x in seen} == {(True, 3)}

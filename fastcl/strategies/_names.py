@@ -1,0 +1,57 @@
+"""Follows parameters that pruning, a parametrization or an adapter has given another name."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Names:
+    """Those steps keep the tensor itself, so it is known by its identity.
+
+    Args:
+        covers_outputs: Whether the method holds the model's outputs, and so any adapter's effect.
+    """
+
+    def __init__(self, covers_outputs: bool = False) -> None:
+        self._covers_outputs = covers_outputs
+        self._last: dict[str, Tensor] = {}
+
+    def follow(self, current: dict[str, Tensor], kept: Sequence[dict[str, Any]]) -> dict[str, str]:
+        """Renames the entries of each of `kept` in place, and returns the new name of each old."""
+        last, self._last = self._last, current
+        if list(map(id, last.values())) == list(map(id, current.values())) and [*last] == [
+            *current
+        ]:
+            return {}
+        names = {id(tensor): name for name, tensor in current.items()}
+        moves = {
+            old: new for old, tensor in last.items() if (new := names.get(id(tensor), old)) != old
+        }
+        protected = {name for values in kept for name in values if name in last}
+        for values in kept:
+            values |= {new: values.pop(old) for old, new in moves.items() if old in values}
+
+        known = {id(tensor) for tensor in last.values()}
+        added = [
+            name
+            for name, tensor in current.items()
+            if isinstance(tensor, nn.Parameter) and id(tensor) not in known and name not in last
+        ]
+        if added and (lost := protected - moves.keys() - current.keys()):
+            _warn(f"{min(lost)} is gone, and nothing protects the new {added[0]}")
+        elif not self._covers_outputs and (adapters := _adapters(moves, protected, added)):
+            _warn(f"{adapters[0]} adapts a protected layer, and has no importance to hold it back")
+        return moves
+
+
+def _adapters(moves: Mapping[str, str], protected: set[str], added: list[str]) -> list[str]:
+    """New parameters in a module that has just been wrapped around a protected one."""
+    wrappers = [new.split(".")[:-2] for old, new in moves.items() if old in protected]
+    return [n for n in added if any(n.split(".")[: len(path)] == path for path in wrappers)]
+
+
+def _warn(cause: str) -> None:
+    message = f"{cause}; change the model before its first task, or use a method with a memory"
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,99 @@
+"""For each estimate of the Fisher, the functions of the output whose gradients are squared."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fastcl._batches import Loss, Samples, default_loss
+from fastcl._precision import widened
+from fastcl.strategies._fisher import Objectives
+from fastcl.strategies._likelihood import CATEGORICAL, GAUSSIAN, Likelihood
+from fastcl.strategies._losses import is_empty, label_count
+
+_MOST_PASSES = 10_000  # per sample, for the exact Fisher over tokens or pixels
+
+_Weighted = tuple[Tensor, Tensor]
+
+
+def true_labels(loss: Loss, output: Any, samples: Samples) -> tuple[Objectives, int]:
+    """Each sample's loss as if alone: a batch's mean may weight its samples unequally."""
+    if loss is default_loss and samples.size > 1 and output.ndim == 2:
+        losses = cross_entropy(output, samples.batch[-1], reduction="none")
+        return [(losses, torch.ones_like(losses))], label_count(samples)
+    values = []
+    for index, own in enumerate([output] if samples.size == 1 else output.split(1)):
+        batch = samples.take(slice(index, index + 1)).batch
+        if not is_empty(value := loss(own, batch).reshape(()), loss, own, batch):
+            values.append(value)
+    return [(torch.stack(values), values[0].new_ones(len(values)))] if values else [], len(values)
+
+
+def model_labels(
+    estimate: str,
+    likelihood: Likelihood,
+    loss: Loss,
+    generator: torch.Generator,
+    output: Tensor,
+    samples: Samples,
+) -> tuple[Objectives, int]:
+    """Labels from the model's own distribution. A sample's log-likelihood sums its positions'."""
+    if output.ndim < 1 + (likelihood.dim is not None):
+        output = output[None]  # The model has squeezed a lone sample.
+    rows = likelihood.rows(widened(output))
+    counted = likelihood.counted(loss, output, samples.batch)
+    counted = torch.ones_like(rows[..., :1], dtype=torch.bool) if counted is None else counted
+    if likelihood.kind == CATEGORICAL:
+        counted = counted.any(-1, keepdim=True)
+    # [B, positions, C]. Several samples come only with outputs that have them first.
+    rows, counted = (own.reshape(samples.size, -1, own.shape[-1]) for own in (rows, counted))
+    make = {CATEGORICAL: _categorical, GAUSSIAN: _gaussian}.get(likelihood.kind or "", _bernoulli)
+    values, weights = make(estimate, generator, rows.where(counted, 0))
+    weights, count = weights * counted, int(counted.flatten(1).any(1).sum())
+    if estimate != "exact":
+        return [(values, weights)], count
+
+    used = weights.any(0).nonzero()
+    if rows.shape[1] > 1 and len(used) > _MOST_PASSES:
+        raise ValueError(
+            f'fisher="exact" would take {len(used):,} backward passes for each sample of the '
+            f'outputs {list(output.shape)}; fisher="sampled" estimates the same with one'
+        )
+    return [(values[:, at, c], weights[:, at, c]) for at, c in used.tolist()], count
+
+
+def _categorical(estimate: str, generator: torch.Generator, rows: Tensor) -> _Weighted:
+    log_probs = rows.log_softmax(-1)
+    probs = log_probs.detach().exp()
+    if estimate == "exact":
+        return log_probs, probs.sqrt()  # Squared, each weight becomes the label's probability.
+    if estimate == "predicted":
+        labels = probs.argmax(-1, keepdim=True)
+    else:
+        draws = torch.rand(*probs.shape[:-1], 1, generator=generator, device="cpu")
+        bounds = probs.cumsum(-1)
+        labels = (bounds <= draws.to(bounds) * bounds[..., -1:]).sum(-1, keepdim=True)
+    chosen = log_probs.gather(-1, labels.clamp(max=probs.shape[-1] - 1))
+    return chosen, torch.ones_like(chosen)
+
+
+# For these two, the slope of the log-likelihood is the label less its mean.
+
+
+def _bernoulli(estimate: str, generator: torch.Generator, rows: Tensor) -> _Weighted:
+    on, off = rows.detach().sigmoid(), (-rows.detach()).sigmoid()
+    if estimate == "exact":
+        return rows, (on * off).sqrt()
+    if estimate == "predicted":
+        return rows, torch.where(on > 0.5, off, -on)
+    draws = torch.rand(rows.shape, generator=generator, device="cpu").to(on)
+    return rows, torch.where(on > draws, off, -on)
+
+
+def _gaussian(estimate: str, generator: torch.Generator, rows: Tensor) -> _Weighted:
+    if estimate == "predicted":
+        raise ValueError('fisher="predicted" is zero for a regression; use "exact" or "sampled"')
+    if estimate == "exact":
+        return rows, torch.ones_like(rows)
+    return rows, torch.randn(rows.shape, generator=generator, device="cpu").to(rows)
