@@ -55,10 +55,15 @@ def extra_memory(call):
     return max(0, megabytes("VmHWM") - before)
 
 
+def give_memory_back():
+    """Every call then gets fresh memory, so that its peak shows."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def main():
     torch.set_num_threads(2)
-    # Both sizes then get fresh memory on every call, and give it back.
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)
+    give_memory_back()
     print("| Op | Size | Time | Peak extra memory, MB |\n|---|---|---|---|")
     for name, (make, sizes) in CASES.items():
         for letter, size in sizes.items():

@@ -31,16 +31,15 @@ def describe_installation() -> dict[str, str]:
     return facts
 
 
-def runs_natively(op: str = "lmn", device: torch.device | None = None) -> bool:
-    sizes = (1,) if op == "project" else (1, 1)
-    return use_kernel(op, device or torch.device("cpu"), torch.float32, *sizes)
+def kernel_launches() -> int:
+    return _extension.launch_count
 
 
 def setup_problem() -> str:
     """What would stop an op from running on the CPU, or an empty string."""
     try:
         if current_backend() != "auto" or _extension.module:  # Otherwise the references will serve.
-            runs_natively()
+            use_kernel("lmn", torch.device("cpu"), torch.float32, 1, 1)
     except (RuntimeError, ValueError) as error:
         return str(error)
     return ""

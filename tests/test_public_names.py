@@ -73,7 +73,10 @@ def replaces(owner, name, function):
     ("change", "expected"),
     [
         (lambda patch: patch.delattr(nn, "KAF"), "fastcl.nn.KAF is gone"),
-        (lambda patch: patch.delattr(metrics, "evaluate"), "fastcl.metrics.evaluate is gone"),
+        (
+            lambda patch: patch.delattr(metrics, "AccuracyMatrix"),
+            "fastcl.metrics.AccuracyMatrix is gone",
+        ),
         (lambda patch: patch.delattr(EWC, "importance"), "EWC.importance is gone"),
         (forgets_its_temperature, "LwF.temperature is gone"),
         (refuses_a_seed, "GEM no longer takes seed"),

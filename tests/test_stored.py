@@ -60,6 +60,7 @@ def test_a_checkpoint_resumes(tmp_path, expected):
     saved = torch.load(STORED / "checkpoint-replay-seed0.pt", weights_only=True)
     data = write_data(tmp_path / "own.npz")
     run = run_experiment(data, ["replay"], out=folder, resume=True, **SETTINGS).runs[-1]
+    assert (run.settings["scale_on"], run.settings["stable_memory"]) == ("all-tasks", False)
     assert run.curve[:1] == saved["record"]["curve"]
     assert run.curve[1]["loss"] == pytest.approx(expected["resumed loss"], rel=1e-3)
 
@@ -72,9 +73,10 @@ def test_a_model_answers_as_it_did(gate, expected):
     assert_near(probabilities, torch.tensor(expected[gate]), 1e-3)
 
 
-def test_strategies_go_on_as_they_did():
-    stored = torch.load(STORED / "strategies.pt", weights_only=True)
-    assert len(stored) == 8
+@pytest.mark.parametrize(("folder", "count"), [("format-1", 8), ("format-2", 11)])
+def test_strategies_go_on_as_they_did(folder, count):
+    stored = torch.load(STORED.with_name(folder) / "strategies.pt", weights_only=True)
+    assert len(stored) == count
     for name, saved in stored.items():
         strategy = STRATEGIES[name](make_model())
         strategy.model.load_state_dict(saved["model"])

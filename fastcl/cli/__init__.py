@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.util
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -50,16 +51,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name not in ("info", "list") and (problem := setup_problem()):
         return _fail(problem)
     try:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
+            sys.stdout.reconfigure(errors="backslashreplace")
         command.execute(**arguments)
+        sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _flush_or_drop()
     except (DataError, OSError, SettingError) as error:
+        _flush_or_drop()
         return _fail(str(error))
     except KeyboardInterrupt:
         hint = "; add --resume to the same command to go on" if name == "run" else ""
         print(f"fastcl: interrupted{hint}", file=sys.stderr)
         return 130
     return 0
+
+
+def _flush_or_drop() -> None:
+    """Otherwise Python would try again at its exit, and print a second error."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastcl.experiments.methods import METHODS
 from fastcl.experiments.recipe import SETTINGS
+from fastcl.experiments.results import Results
 from fastcl.experiments.running.experiment import run_experiment
 from fastcl.experiments.scenarios import OWN_KINDS
 
@@ -56,9 +57,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(**arguments: Any) -> None:
     from fastcl.experiments.report.tables import print_table  # It needs the extra.
 
-    results = run_experiment(**arguments, progress=True)
-    print_table([results])
-    print(f"Wrote results.json, results.csv and report.html in {results.folder}")
+    def show(results: Results | None) -> None:
+        if results and results.runs:
+            print_table([results])
+            print(f"Wrote results.json, results.csv and report.html in {results.folder}")
+
+    try:
+        show(run_experiment(**arguments, progress=True))
+    except BrokenPipeError:
+        raise OSError("standard output was closed, so the run stopped; --resume goes on") from None
+    except Exception as error:
+        show(getattr(error, "results", None))
+        raise
 
 
 def _methods(text: str) -> list[str]:

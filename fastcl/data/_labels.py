@@ -71,11 +71,21 @@ def vector(name: str, array: Array) -> Array:
 
 
 def named(data: LabelledData[Set], names: Iterable[str]) -> LabelledData[Set]:
-    """`data` with the names of classes 0, 1, ..., if its labels are just those numbers."""
+    """`data` with the names of classes 0, 1, ..., or with a note if they do not fit its labels."""
     names = list(names)
-    if data.class_names != [str(number) for number in range(len(names))]:
-        return data
-    return LabelledData(data.train, data.test, names, data.notes)
+    own = names_of(data.class_names, names)
+    if own is None:
+        note = f"The {len(names)} class names were not used: they must differ, and name 0, 1, ..."
+        return LabelledData(data.train, data.test, data.class_names, (*data.notes, note))
+    return LabelledData(data.train, data.test, own, data.notes)
+
+
+def names_of(labels: list[str], names: list[str]) -> list[str] | None:
+    """The labels as names, if they are names already or all count from 0 through them."""
+    by_label = {str(number): name for number, name in enumerate(names)}
+    if len(set(names)) == len(names) and set(labels) <= by_label.keys():
+        return [by_label[label] for label in labels]
+    return labels if set(labels) <= set(names) else None
 
 
 def label_order(label: str) -> tuple[float, str]:

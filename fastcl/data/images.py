@@ -18,6 +18,10 @@ class Images(SampleSet):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.pixels[index] / 255, int(self.labels[index])
 
+    def describe(self) -> str:
+        channels, height, width = self.pixels.shape[1:]
+        return f"{len(self):,} images of {height} x {width} pixels and {channels} channels"
+
     def take(self, indices: Tensor) -> Self:
         return type(self)(self.pixels[indices], self.labels[indices])
 

@@ -4,19 +4,27 @@ import math
 import re
 import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from fastcl.data._arrays import images_in, sequences_in
 from fastcl.data._files import LARGEST_ARRAY, AnyPath, check_size, one_line, reading
-from fastcl.data._labels import Array, Unnumbered, label_texts, labelled, named
+from fastcl.data._labels import Array, Unnumbered, label_texts, labelled, named, names_of
 from fastcl.data.images import Images
 from fastcl.data.samples import DataError, LabelledData, Set
 from fastcl.data.sequences import Sequences
 
 _KNOWN = re.compile(r"(x|y|len)(_train|_test)?|class_names")
 _LIKE_A_SPLIT = re.compile(r".*(test|val|len).*")
+_OTHER_FORMATS = {
+    ".arff": "an ARFF file",
+    ".csv": "a CSV table",
+    ".npy": "a single NumPy array",
+    ".tsv": "a TSV table",
+    ".txt": "a text file",
+}
 
 
 def read_npz(path: AnyPath) -> LabelledData[Sequences]:
@@ -57,7 +65,13 @@ def read_npz_inputs(path: AnyPath) -> Unnumbered[Sequences]:
         arrays, names = _read_arrays(path)
         for suffix in ("", "_test", "_train"):
             if f"x{suffix}" in arrays:
-                return sequences_in(arrays, suffix)
+                make, labels = sequences_in(arrays, suffix)
+                if "class_names" in arrays:
+                    labels = (
+                        names_of(labels, label_texts("class_names", arrays["class_names"]))
+                        or labels
+                    )
+                return make, labels
         raise DataError(f"lacks x or x_test; it holds {names}")
 
 
@@ -89,6 +103,10 @@ def _read_arrays(path: AnyPath) -> tuple[dict[str, Array], list[str]]:
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        if kind := _OTHER_FORMATS.get(Path(path).suffix.lower()):
+            raise DataError(
+                f"is {kind}, which fastcl cannot read; convert it to .npz or .ts"
+            ) from None
         raise DataError("not an .npz archive, or a truncated one") from None
 
     arrays: dict[str, Array] = {}
@@ -126,10 +144,13 @@ def _check_header(stream: IO[bytes], name: str, size: int) -> None:
     else:
         shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
     if dtype.hasobject:
-        raise DataError(
-            f"{name} holds Python objects, which are unsafe to load; save plain arrays, "
-            "with ragged sequences end to end and their lengths in len_train and len_test"
+        remedy = (
+            "save plain arrays, with ragged sequences end to end and their lengths in len_train "
+            "and len_test"
+            if name.startswith("x")
+            else f"save {name}.astype({'int' if name.startswith('len') else 'str'})"
         )
+        raise DataError(f"{name} holds Python objects, which are unsafe to load; {remedy}")
     if math.prod(shape) * max(dtype.itemsize, 1) > size:
         raise DataError(f"{name} is truncated: it claims shape {list(shape)} in {size:,} bytes")
     if stream.tell() + math.prod(shape) * dtype.itemsize < size:

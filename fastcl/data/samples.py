@@ -28,6 +28,13 @@ class SampleSet(Dataset[Any]):
     def batch(self, indices: Tensor) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
+    def describe(self) -> str:
+        return f"{len(self):,} samples"
+
+    def doubts(self) -> list[str]:
+        """Notes on whatever suggests that the file was not read as it was meant."""
+        return []
+
     def of_classes(self, classes: list[int]) -> Self:
         return self.take(torch.isin(self.labels, torch.tensor(classes)).nonzero()[:, 0])
 
@@ -48,6 +55,10 @@ class SampleSet(Dataset[Any]):
     def batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:
         """Every sample once, in order."""
         return map(self.batch, torch.arange(len(self)).split(size))
+
+    def bounded_batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:
+        """The same, in smaller batches wherever padding would take much memory."""
+        return self.batches(size)
 
     def shuffled_batches(
         self, size: int, generator: torch.Generator

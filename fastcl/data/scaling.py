@@ -5,6 +5,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from fastcl._outliers import usual_range, without_glitches
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scaling:
@@ -19,10 +21,15 @@ class Scaling:
     compress: bool = True
 
     @staticmethod
-    def fit(frames: Tensor) -> "Scaling":
-        """The median of `frames` [F, D], and the mean distance from it."""
+    def fit(frames: Tensor, *, robust: bool = True) -> "Scaling":
+        """The median of `frames` [F, D], and the mean distance from it.
+
+        With `robust`, a value 100 times as far out as nine in ten of the others is left out.
+        """
         frames = frames.double()
-        centre = frames.median(0).values
+        centre, reach = usual_range(frames)
+        if robust:
+            frames = without_glitches(frames, centre, reach)
         lowest, highest = frames.aminmax(dim=0)
         # A flag steps by 1: measured by its mean distance, a rare one would drown the rest.
         is_flag = ((frames == lowest) | (frames == highest)).all(0)

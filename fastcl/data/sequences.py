@@ -1,7 +1,7 @@
 """Labelled sequences of unequal length."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,6 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 from fastcl.data.samples import SampleSet
+
+_PADDED_FRAMES = 2**16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +44,27 @@ class Sequences(SampleSet):
         real = steps < lengths[:, None]
         x = self.frames[(self._starts[indices, None] + steps) * real].float()
         return x.masked_fill_(~real[..., None], 0), lengths, self.labels[indices]
+
+    def describe(self) -> str:
+        steps = " to ".join(dict.fromkeys(f"{int(end):,}" for end in self.lengths.aminmax()))
+        features = self.frames.shape[1]
+        return f"{len(self.lengths):,} sequences of {steps} steps and {features:,} features"
+
+    def doubts(self) -> list[str]:
+        (T, *others), D = self.lengths.unique().tolist(), self.frames.shape[1]
+        if others or D <= 2 * T:
+            return []
+        return [f"Each sequence has {T} steps of {D} features. If not, save x as [N, T, D]."]
+
+    def bounded_batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:
+        start, longest = 0, 0
+        for index, length in enumerate(self.lengths.tolist()):
+            count, longest = index - start, max(longest, length)
+            if count == size or (count and (count + 1) * longest > _PADDED_FRAMES):
+                yield self.batch(torch.arange(start, index))
+                start, longest = index, length
+        if len(self):
+            yield self.batch(torch.arange(start, len(self)))
 
 
 def collate_sequences(samples: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor, Any]:

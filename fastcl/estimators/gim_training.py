@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
+from fastcl.estimators.linear_memory import start_memory
 from fastcl.estimators.optimizer import make_optimizer
 from fastcl.estimators.recipe import TrainingRecipe
-from fastcl.nn import GIM, ProgressiveRNN
+from fastcl.nn import GIM
 
 
 def make_gim(features: int, cell: str, recipe: TrainingRecipe) -> GIM:
@@ -26,10 +25,15 @@ def make_gim(features: int, cell: str, recipe: TrainingRecipe) -> GIM:
     )
 
 
-def start_task(gim: GIM, classes: Iterable[int], recipe: TrainingRecipe) -> list[Optimizer]:
-    """Adds an expert. Returns its optimizer, and the gate's if that learns by gradient."""
+def start_task(
+    gim: GIM, classes: Iterable[int], recipe: TrainingRecipe, length: float
+) -> list[Optimizer]:
+    """Adds an expert for sequences of a mean `length`.
+
+    Returns its optimizer, and the gate's if that learns by gradient.
+    """
     gim.add_task(classes)
-    start_memory(gim.experts, recipe)
+    start_memory(gim.experts, recipe, length)
     for_gate = dataclasses.replace(
         recipe,
         optimizer="adam",
@@ -37,14 +41,4 @@ def start_task(gim: GIM, classes: Iterable[int], recipe: TrainingRecipe) -> list
         weight_decay=recipe.gate_weight_decay,
     )
     parts = (gim.experts, recipe), (gim.gate, for_gate)
-    return [make_optimizer(part, own) for part, own in parts if list(part.parameters())]
-
-
-def start_memory(stack: ProgressiveRNN, recipe: TrainingRecipe) -> None:
-    """With the identity as its orthogonal start, the newest LMN's memory adds up evidence.
-
-    A random rotation makes the final state depend on the length, which slows a classifier.
-    """
-    newest: Any = stack.cells[-1]
-    if stack.cell == "lmn" and recipe.memory_start == "identity":
-        nn.init.eye_(newest.w_mm)
+    return [make_optimizer(part, own, length) for part, own in parts if list(part.parameters())]

@@ -12,6 +12,7 @@ class TrainingRecipe:
     steps: int = 0
     epochs: float = 0.0
     batch_size: int = 32
+    batch_frames: int = 2**17
     optimizer: str = "adam"
     learning_rate: float = 2e-3
     schedule: str = "cosine"
@@ -21,6 +22,7 @@ class TrainingRecipe:
 
     hidden_size: int = 64
     memory_start: str = "identity"
+    stable_memory: bool = True
     orthogonality: float = 0.0
 
     gate: str = "autoencoder"
@@ -29,12 +31,22 @@ class TrainingRecipe:
     gate_learning_rate: float = 1e-2
     gate_weight_decay: float = 0.0
 
-    def steps_for(self, samples: int, typical_task: Callable[[], tuple[float, float]]) -> int:
-        """For a task of so many samples. `typical_task` gives the usual count and length."""
+    def batch_size_for(self, length: float) -> int:
+        """For sequences of this mean length."""
+        return (
+            max(1, min(self.batch_size, int(self.batch_frames / length)))
+            if self.batch_frames
+            else self.batch_size
+        )
+
+    def steps_for(
+        self, samples: int, length: float, typical_task: Callable[[], tuple[float, float]]
+    ) -> int:
+        """For so many samples of a mean length. `typical_task` gives the usual two."""
         if self.steps:
             return self.steps
         if self.epochs:
-            return math.ceil(self.epochs * -(-samples // self.batch_size))
+            return math.ceil(self.epochs * -(-samples // self.batch_size_for(length)))
         # 30 epochs, or fewer for long sequences, to keep a run within minutes.
-        count, length = typical_task()
-        return min(max(round(30 * min(count, 2e6 / 30 / length) / self.batch_size), 300), 1500)
+        count, usual = typical_task()
+        return min(max(round(30 * min(count, 2e6 / 30 / usual) / self.batch_size), 300), 1500)

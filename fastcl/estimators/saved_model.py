@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 
 import torch
@@ -20,10 +21,15 @@ class SavedModel:
     gim: GIM
     scaling: Scaling
     class_names: list[str]  # The user's label for each of the GIM's.
+    longest: int | None = None  # The steps of the longest training sequence, where that is known.
 
     def predict(self, x: Tensor, lengths: Tensor | None = None) -> list[str]:
         """The label of each sequence in `x` [B, T, D], which is in the units of the data file."""
-        return [self.class_names[label] for label in self.gim.predict(self.inputs(x), lengths)]
+        labels = self.gim.predict(self.inputs(x), lengths)
+        steps = torch.full((len(x),), x.shape[1]) if lengths is None else lengths
+        if doubt := doubt_of_lengths(steps, self.longest):
+            warnings.warn(doubt, RuntimeWarning, stacklevel=2)
+        return [self.class_names[label] for label in labels]
 
     def inputs(self, x: Tensor) -> Tensor:
         """`x` as the GIM reads it: scaled, and on its device."""
@@ -38,8 +44,20 @@ class SavedModel:
             "state": self.gim.state_dict(),
             "scaling": dataclasses.asdict(self.scaling),
             "class_names": self.class_names,
+            "longest": self.longest,
         }
         save_tensors(Path(path), "model", MODEL_FORMAT, content)
+
+
+def doubt_of_lengths(lengths: Tensor, longest: int | None) -> str:
+    """A model stays finite on any length, but is right only near those that it has learned."""
+    count = int((lengths > 2 * longest).sum()) if longest else 0
+    if not count:
+        return ""
+    return (
+        f"{count:,} sequences are over twice as long as the longest in training, which had "
+        f"{longest:,} steps; their labels are unreliable, so cut them to that length"
+    )
 
 
 def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> SavedModel:
@@ -57,8 +75,9 @@ def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu")
         gim.load_state_dict(content["state"])
         if max(gim.classes.tolist(), default=0) + 1 != len(content["class_names"]):
             raise ValueError("its classes and its labels differ in number")
+        scaling = Scaling(**content["scaling"])
         return SavedModel(
-            gim.to(device).eval(), Scaling(**content["scaling"]), content["class_names"]
+            gim.to(device).eval(), scaling, content["class_names"], content.get("longest")
         )
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise DataError(f"{path}: is a damaged model ({one_line(error)})") from None

@@ -82,6 +82,12 @@ class Recipe(TrainingRecipe):
     scaling: str = _field(
         "fitted", "How inputs are scaled.", (SEQUENCES, IMAGES), choices=("fitted", "fixed")
     )
+    scale_on: str = _field(
+        "first-task",
+        "The data that a fitted scaling sees; all-tasks peeks ahead, and keeps glitches.",
+        (SEQUENCES, IMAGES),
+        choices=("first-task", "all-tasks"),
+    )
     suffix: int = _field(0, "The rows of the common ending in stroke-sequences.", (SEQUENCES,))
     task_incremental: bool = _field(False, "Mask the outputs of other tasks.", _FEEDFORWARD)
 
@@ -89,6 +95,11 @@ class Recipe(TrainingRecipe):
     steps: int = _field(_USUAL.steps, "Batches per task; 0 follows epochs, or the data's size.")
     epochs: float = _field(_USUAL.epochs, "Passes over each task.")
     batch_size: int = _field(_USUAL.batch_size, "Samples per step.", positive=True)
+    batch_frames: int = _field(
+        _USUAL.batch_frames,
+        "Long sequences get batches of this many frames; 0 means no limit.",
+        _RECURRENT,
+    )
     optimizer: str = _field(
         _USUAL.optimizer, "The optimizer, new for each task.", choices=("adam", "rmsprop", "sgd")
     )
@@ -107,6 +118,9 @@ class Recipe(TrainingRecipe):
         "How an LMN's memory matrix starts.",
         _RECURRENT,
         choices=("identity", "orthogonal"),
+    )
+    stable_memory: bool = _field(
+        _USUAL.stable_memory, "Keep an LMN's memory from exploding, at any length.", _RECURRENT
     )
     orthogonality: float = _field(
         _USUAL.orthogonality, "The weight of an LMN's orthogonality penalty.", _RECURRENT
@@ -181,6 +195,9 @@ class Recipe(TrainingRecipe):
 
 _FIELDS = {f.name: f.metadata["setting"] for f in dataclasses.fields(Recipe) if f.metadata}
 SETTINGS: dict[str, Setting] = dict(_FIELDS)  # Registered methods add their own.
+
+# How a stored experiment ran if it lacks these settings, and so how it goes on.
+BEFORE_THEY_EXISTED = {"scale_on": "all-tasks", "batch_frames": 0, "stable_memory": False}
 
 
 @dataclasses.dataclass(frozen=True)

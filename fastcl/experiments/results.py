@@ -43,6 +43,7 @@ class Run:
     relatedness: Matrix | None = None
     curve: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     drift: dict[str, Any] | None = None
+    dropped_steps: int | None = None  # Their gradients were not finite.
     task_classes: list[list[str]] | None = None  # A seed or a swept value may have its own.
 
     def figure(self, name: str) -> float | None:

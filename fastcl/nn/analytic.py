@@ -1,5 +1,6 @@
 """Picks a task for a sequence with a ridge classifier on random features."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fastcl._checks import check_per_sample, check_sequences, checked_count
+from fastcl._outliers import without_glitches
 from fastcl._precision import narrowed, without_autocast
 from fastcl._ranks import Ranks
+from fastcl.nn._by_length import by_length
 from fastcl.nn._growing import GrowingModule
-from fastcl.nn._moments import moments
+from fastcl.nn._moments import moments, usual_range_over
 from fastcl.nn._reservoir import RandomFeatures, random_weights
 from fastcl.nn.gate import Batches, Gate
 from fastcl.ops._lengths import checked_lengths, real_steps
@@ -69,7 +72,7 @@ class AnalyticGate(Gate, GrowingModule):
     def learn_task(self, batches: Batches, class_count: int, process_group: Any = None) -> None:
         """Adds a task from its `(x, lengths, y)`, with `y` counted from 0 within the task.
 
-        The first task is read three times. With a `process_group`, each rank passes its own shard.
+        The first task is read four times. With a `process_group`, each rank passes its own shard.
         If this fails, nothing has changed.
         """
         class_count, ranks = checked_count("class_count", class_count), Ranks(process_group)
@@ -110,25 +113,59 @@ class AnalyticGate(Gate, GrowingModule):
         features, weight = self._ready
         lengths = self._checked(x, lengths)
         with without_autocast(device):
-            return features.expand(features.pool(x, lengths)) @ weight
+            return features.expand(by_length(features.pool, x, lengths)) @ weight
 
-    def weigh(self, x: Tensor, lengths: Tensor | None, experts: list[Tensor]) -> list[Tensor]:
-        """Multiplies the two classifiers' odds, having first made each expert less certain."""
-        pairs = zip(self.scores(x, lengths).split(self.class_counts, 1), experts, strict=True)
-        return [
-            _SHARPNESS * own + ((1 - _DOUBT) * expert.exp() + _DOUBT / expert.shape[1]).log()
-            for own, expert in pairs
-        ]
+    def novelty(
+        self, x: Tensor, lengths: Tensor | None = None, *, labels: Tensor | None = None
+    ) -> Tensor:
+        """The least error, [B]: high for a sequence from no known task, infinite for a NaN.
+
+        If a class has come in several tasks, pass `labels` [C], which names each column of
+        `scores`. Columns with one label then count as one.
+        """
+        if labels is None:
+            return super().novelty(x, lengths)
+        check_per_sample("labels", labels, sum(self.class_counts))
+        scores = _by_label(self.scores(x, lengths), labels.unique(return_inverse=True)[1])
+        errors = _distances(scores, scores.amax(1, keepdim=True))[:, 0]
+        return narrowed(errors.masked_fill(errors.isnan(), math.inf), self._placement.dtype)
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The squared distance from the scores to the nearest ideal ones of each task, [B, N]."""
         scores = self.scores(x, lengths)
         best = torch.stack([part.amax(1) for part in scores.split(self.class_counts, 1)], 1)
-        errors = (scores.square().sum(1, keepdim=True) - 2 * best + 1).clamp(min=0)
-        return narrowed(errors, self._placement.dtype)
+        return narrowed(_distances(scores, best), self._placement.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, units={self.units}, features={self.features}"
+
+    def _novelty(self, x: Tensor, lengths: Tensor | None, labels: Tensor) -> Tensor:
+        return self.novelty(x, lengths, labels=labels)
+
+    def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
+        return self.scores(x, lengths)
+
+    def _weigh(
+        self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None
+    ) -> list[Tensor]:
+        """Multiplies the two classifiers' odds, having first made each expert less certain.
+
+        An expert that has diverged abstains, and leaves the answer to the gate.
+        """
+        odds = _SHARPNESS * evidence
+        if labels is not None:  # A label has the odds of its summed score, shared among its tasks.
+            shares = odds.softmax(1).clamp(min=torch.finfo(odds.dtype).tiny)
+            odds = (
+                _by_label(odds, labels)[:, labels]
+                + (shares / _by_label(shares, labels)[:, labels]).log()
+            )
+        weighed = []
+        for own, expert in zip(odds.split(self.class_counts, 1), experts, strict=True):
+            even = 1 / expert.shape[1]
+            weighed.append(
+                own + ((1 - _DOUBT) * expert.exp().nan_to_num(even) + _DOUBT * even).log()
+            )
+        return weighed
 
     def _checked(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         check_sequences(x, self.input_size, self._placement)
@@ -146,14 +183,19 @@ class AnalyticGate(Gate, GrowingModule):
     def _calibrated(
         self, state: dict[str, Tensor], batches: Batches, ranks: Ranks
     ) -> dict[str, Tensor]:
-        frames = (x[real_steps(n, x.shape[1])[..., 0]] for x, n, _ in self._read(batches))
-        centre, spread = moments(frames, self.input_size, ranks)
+        def frames() -> Iterator[Tensor]:
+            for x, lengths, _ in self._read(batches):
+                yield x[real_steps(lengths, x.shape[1])[..., 0]].cpu().double()
+
+        usual = usual_range_over(frames(), self.input_size, ranks)
+        clean = (without_glitches(own, *usual) for own in frames())
+        centre, spread = moments(clean, self.input_size, ranks)
         # A feature that is constant, to within rounding, may come alive in a later task.
         spread = torch.where(spread > 1e-12 * centre.abs(), spread, 1)
         state = state | {"input_centre": centre, "input_spread": spread}
 
         features = RandomFeatures(state, self._placement.device)
-        pooled = (features.pool(x, lengths) for x, lengths, _ in self._read(batches))
+        pooled = (by_length(features.pool, x, lengths) for x, lengths, _ in self._read(batches))
         centre, deviation = moments(pooled, len(state["pooled_centre"]), ranks)
         # Quiet units are not blown up to the size of the others, nor is a task with no variety.
         spread = deviation + 0.3 * deviation.mean()
@@ -171,7 +213,9 @@ class AnalyticGate(Gate, GrowingModule):
             self.features, self.features, dtype=torch.float64, device=features.device
         )
         sums = gram.new_zeros(self.features, class_count)
-        pooled = ((features.pool(x, lengths), y) for x, lengths, y in self._read(batches))
+        pooled = (
+            (by_length(features.pool, x, lengths), y) for x, lengths, y in self._read(batches)
+        )
         for rows, y in _regrouped(pooled):
             if not ((y >= 0) & (y < class_count)).all():
                 raise ValueError(f"y must be in 0..{class_count - 1}, got {y.unique().tolist()}")
@@ -202,6 +246,17 @@ class AnalyticGate(Gate, GrowingModule):
             for name, value in self._state.items()
         }
         self._ready = None
+
+
+def _by_label(scores: Tensor, labels: Tensor) -> Tensor:
+    """Ridge regression is linear in its targets, so the sum is what one column would have given."""
+    labels = labels.to(scores.device)
+    return scores.new_zeros(len(scores), int(labels.max()) + 1).index_add_(1, labels, scores)
+
+
+def _distances(scores: Tensor, chosen: Tensor) -> Tensor:
+    """Squared, to the one-hot scores of each `chosen` column."""
+    return (scores.square().sum(1, keepdim=True) - 2 * chosen + 1).clamp(min=0)
 
 
 def _joined(state: Mapping[str, Tensor], name: str, task_count: int) -> Tensor:

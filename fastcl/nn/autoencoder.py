@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastcl._checks import check_sequences, checked_count
 from fastcl._precision import narrowed, widened
+from fastcl.nn._by_length import by_length
 from fastcl.nn.lstm import initialise_lstm
 from fastcl.ops._lengths import checked_lengths, real_steps
 from fastcl.ops._scoring import mean_squared_error, reconstruct
@@ -63,8 +64,12 @@ class LSTMAutoencoder(nn.Module):
 
     def loss(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The batch mean of each sample's mean squared error, for training."""
+        check_sequences(x, self.input_size, self.weights()[0])
+        return by_length(self._errors, x, lengths).mean()
+
+    def _errors(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         output, lengths = self._reconstruct(x, lengths)
-        return mean_squared_error(output, widened(x), lengths).mean()
+        return mean_squared_error(output, widened(x), lengths)
 
     def _reconstruct(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
         encoder, decoder, readout = self.weights()

@@ -45,7 +45,7 @@ class Gate(nn.Module):
 
     def weigh(self, x: Tensor, lengths: Tensor | None, experts: list[Tensor]) -> list[Tensor]:
         """Joins its evidence to each task's expert's log-probabilities, as log-odds [B, C]."""
-        raise NotImplementedError
+        return self._weigh(self._evidence(x, lengths), experts, None)
 
     def route(
         self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
@@ -65,6 +65,19 @@ class Gate(nn.Module):
         """The least error, [B]: high for a sequence from no known task, infinite for a NaN."""
         errors = self.errors(x, lengths)
         return errors.masked_fill(errors.isnan(), math.inf).amin(1)
+
+    def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
+        """What `_weigh` needs. `earlier` is that for the same batch before the latest tasks."""
+        raise NotImplementedError
+
+    def _weigh(
+        self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None
+    ) -> list[Tensor]:
+        """`labels` numbers the experts' outputs, so that those of one label can count as one."""
+        raise NotImplementedError
+
+    def _novelty(self, x: Tensor, lengths: Tensor | None, labels: Tensor) -> Tensor:
+        return self.novelty(x, lengths)
 
     def _grow_to(self, state: Mapping[str, Any]) -> None:
         """Before a state is loaded, adds whatever `end_task` would have."""
@@ -107,22 +120,42 @@ class AutoencoderGate(Gate):
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Each autoencoder's mean squared error on each sequence, [B, N], detached."""
-        weights: list[Tensor] = []
-        for autoencoder in self.autoencoders:
-            weights += autoencoder.weights()  # type: ignore[operator]
-        if not weights:
+        if not self.autoencoders:
             raise RuntimeError("the gate has no autoencoders yet")
-        return score(x, weights, lengths)
+        return _errors_of(self.autoencoders, x, lengths)
 
-    def weigh(self, x: Tensor, lengths: Tensor | None, experts: list[Tensor]) -> list[Tensor]:
+    def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
+        if earlier is None:
+            return self.errors(x, lengths)
+        added = list(self.autoencoders)[earlier.shape[1] :]
+        return torch.cat([earlier, _errors_of(added, x, lengths)], 1) if added else earlier
+
+    def _weigh(
+        self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None
+    ) -> list[Tensor]:
         """Ratios of errors count, not differences, so the inputs' scale does not matter.
 
         Each expert's favourite gets its task's odds, so the likeliest class is the routed expert's.
         """
-        errors = widened(self.errors(x, lengths))
+        errors = widened(evidence)
         odds = -_SHARPNESS * errors.clamp(min=torch.finfo(errors.dtype).tiny).log()
-        pairs = zip(odds.split(1, 1), experts, strict=True)
-        return [task + expert - expert.amax(1, keepdim=True) for task, expert in pairs]
+        # A diverged autoencoder claims nothing. A diverged expert spoils only its own samples.
+        odds = odds.masked_fill(odds.isnan(), -math.inf)
+        is_routed = odds == odds.amax(1, keepdim=True)
+        weighed = []
+        for task, routed, expert in zip(
+            odds.split(1, 1), is_routed.split(1, 1), experts, strict=True
+        ):
+            joint = task + expert - expert.amax(1, keepdim=True)
+            weighed.append(joint.masked_fill(joint.isnan() & ~routed, -math.inf))
+        return weighed
+
+
+def _errors_of(autoencoders: Iterable[Any], x: Tensor, lengths: Tensor | None) -> Tensor:
+    weights: list[Tensor] = []
+    for autoencoder in autoencoders:
+        weights += autoencoder.weights()
+    return score(x, weights, lengths)
 
 
 def _group_totals(errors: Tensor, groups: Tensor) -> Tensor:

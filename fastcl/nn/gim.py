@@ -18,6 +18,7 @@ from fastcl._checks import (
     tasks_in,
 )
 from fastcl._precision import narrowed, widened
+from fastcl.nn._by_length import by_length
 from fastcl.nn._growing import GrowingModule
 from fastcl.nn.analytic import AnalyticGate
 from fastcl.nn.gate import AutoencoderGate, Gate
@@ -140,7 +141,7 @@ class GIM(GrowingModule):
         To refuse such sequences, set a threshold at a quantile of held-out data's scores.
         """
         self._check_can_route()
-        return self.gate.novelty(x, lengths)
+        return self.gate._novelty(x, lengths, torch.cat(self.task_classes))
 
     @torch.no_grad()
     def predict(
@@ -154,26 +155,32 @@ class GIM(GrowingModule):
 
         By default, the likeliest of `predict_proba`. One expert answers alone if `task` names it,
         as one index or one per sample, or if the gate picks it for each of `groups`.
+
+        Raises `ValueError` if a sequence has no answer, because it holds a NaN or its expert has
+        diverged. `predict_proba` gives NaN for just those rows.
         """
-        if task is None and groups is None and not self.gate.defers_to_one_expert:
-            return self.classes[self.predict_proba(x, lengths).argmax(1)]
-        tasks = self._tasks_for(x, lengths, task, groups)
-        labels, task_classes = tasks.new_empty(len(tasks)), self.task_classes
-        for index, samples, logits in self.experts.routed(x, lengths, tasks):
-            labels[samples] = task_classes[index][logits.argmax(1)]
+        labels, has_answer = self._answers(x, lengths, task, groups)
+        if is_eager() and not has_answer.all():
+            raise ValueError(
+                f"sequence {int((~has_answer).nonzero()[0])} has no label: it holds a NaN, or its "
+                "expert has diverged on it; predict_proba gives NaN for such rows alone"
+            )
         return labels
 
     @torch.no_grad()
     def predict_proba(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The gate's evidence times each expert's, [B, C], with columns that follow `classes`."""
         self._check_can_route()
-        experts = [widened(out).log_softmax(1) for out in self.experts.every_output(x, lengths)]
-        joint = torch.cat(self.gate.weigh(x, lengths, experts), 1)
-        # One diverged expert or autoencoder must not spoil the others' answers.
-        joint = joint.masked_fill(joint.isnan(), -math.inf).softmax(1)
-        classes, columns = torch.cat(self.task_classes).unique(return_inverse=True)
-        result = joint.new_zeros(len(x), len(classes)).index_add_(1, columns, joint)
-        return narrowed(result, self._placement.dtype)
+        self.experts._check_input(x)
+
+        def of_part(x: Tensor, lengths: Tensor | None) -> Tensor:
+            outputs = [
+                self.experts._sound(own, x, lengths)
+                for own in self.experts.every_output(x, lengths)
+            ]
+            return self._probabilities(self.gate._evidence(x, lengths), outputs)
+
+        return by_length(of_part, x, lengths)
 
     def relatedness(self, loader: Iterable[Any], task: int) -> Tensor:
         """How like `task` each task is, [N]: the gate's error for `task` over that for each.
@@ -187,6 +194,40 @@ class GIM(GrowingModule):
             raise ValueError("loader must yield at least one sample, got none")
         means = torch.cat(errors).mean(0)
         return torch.where(means == means[task], 1, means[task] / means)
+
+    def _answers(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        task: int | Tensor | None,
+        groups: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The labels, and which of them are real."""
+        if task is None and groups is None:
+            self._check_can_route()
+            are_distinct = len(self.classes) == sum(map(len, self.task_classes))
+            if not (self.gate.defers_to_one_expert and are_distinct):
+                best, columns = self.predict_proba(x, lengths).max(1)
+                return self.classes[columns], ~best.isnan()
+
+        def of_part(x: Tensor, lengths: Tensor | None, tasks: Tensor) -> Tensor:
+            answers, task_classes = tasks.new_empty(len(tasks), 2), self.task_classes
+            for index, samples, logits in self.experts.routed(x, lengths, tasks):
+                own = None if lengths is None else lengths.to(samples.device)[samples]
+                best, columns = self.experts._sound(logits, x, own).max(1)
+                answers[samples] = torch.stack([task_classes[index][columns], ~best.isnan()], 1)
+            return answers
+
+        answers = by_length(of_part, x, lengths, self._tasks_for(x, lengths, task, groups))
+        return answers[:, 0].contiguous(), answers[:, 1].bool()
+
+    def _probabilities(self, evidence: Tensor, outputs: list[Tensor]) -> Tensor:
+        classes, columns = torch.cat(self.task_classes).unique(return_inverse=True)
+        experts = [widened(logits).log_softmax(1) for logits in outputs]
+        repeated = columns if len(classes) < len(columns) else None
+        joint = torch.cat(self.gate._weigh(evidence, experts, repeated), 1).softmax(1)
+        result = joint.new_zeros(len(joint), len(classes)).index_add_(1, columns, joint)
+        return narrowed(result, self._placement.dtype)
 
     def _batches_of(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor | None, Any]]:
         for batch in loader:

@@ -1,5 +1,6 @@
 """A recurrent network that adds one module per task: the paper's A-LMN and A-LSTM."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,10 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._checks import check_choice, check_sequences, checked_count, checked_index
+from fastcl._precision import widened
+from fastcl.nn._by_length import by_length
 from fastcl.nn._growing import GrowingModule, freeze
 from fastcl.nn.lmn import LMN
 from fastcl.nn.lstm import LSTM
 from fastcl.ops._lengths import checked_lengths, real_steps
+
+_LARGEST_PER_STEP = 1e4
 
 
 class ProgressiveRNN(GrowingModule):
@@ -72,12 +77,9 @@ class ProgressiveRNN(GrowingModule):
         """
         self._check_input(x)
         task = self.task_count - 1 if task is None else checked_index("task", task, self.task_count)
-        lateral: list[Tensor] = []
-        for index in range(task + 1):
-            lateral, last = self._run_cell(index, x, lateral, lengths)
         if not per_step:
-            return self.heads[task](last)
-        outputs = self.heads[task](lateral[0])
+            return self.heads[task](by_length(lambda *own: self._run_to(task, *own)[1], x, lengths))
+        outputs = self.heads[task](self._run_to(task, x, lengths)[0][0])
         lengths = checked_lengths(lengths, x)
         return (
             outputs if lengths is None else torch.where(real_steps(lengths, x.shape[1]), outputs, 0)
@@ -123,6 +125,22 @@ class ProgressiveRNN(GrowingModule):
         if not self.cells:
             raise RuntimeError("the model has no tasks yet; call add_task first")
         check_sequences(x, self.input_size, self._placement)
+
+    def _run_to(self, task: int, x: Tensor, lengths: Tensor | None) -> tuple[list[Tensor], Tensor]:
+        lateral: list[Tensor] = []
+        for index in range(task + 1):
+            lateral, last = self._run_cell(index, x, lateral, lengths)
+        return lateral, last
+
+    def _sound(self, logits: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
+        """With NaN throughout the rows of samples on which a module has diverged.
+
+        A stable memory grows no faster than the steps, since each adds a bounded amount.
+        """
+        steps = x.shape[1] if lengths is None else lengths.to(x.device, torch.float32)
+        limit = _LARGEST_PER_STEP * steps if self.cell == "lmn" else torch.finfo(logits.dtype).max
+        is_sound = widened(logits).abs().amax(1) <= limit
+        return logits.where(is_sound[:, None], math.nan)
 
     def _run_cell(
         self, index: int, x: Tensor, lateral: list[Tensor], lengths: Tensor | None

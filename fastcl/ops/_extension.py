@@ -87,8 +87,13 @@ def cuda_serves(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[
         return _function(cuda, dtype, f"{op}_serves")(index, *sizes)
 
 
+launch_count = 0  # Lets a run report whether it used any kernel.
+
+
 def launch(kernel: str, like: Tensor, *arguments: Any) -> None:
     """Runs `kernel` for the dtype and device of `like`."""
+    global launch_count
+    launch_count += 1
     if is_cuda(device := like.device):
         with cuda_target(device) as target:
             _function(cuda, like.dtype, kernel)(target, *arguments)

@@ -131,6 +131,7 @@ def test_image_methods_with_and_without_the_task(data):
         "hidden_size": 32,
         "learning_rate": 0.01,
         "batch_size": 16,
+        "scale_on": "all-tasks",  # Two of these toy patterns say little about the other eight.
     }
     single = run_experiment("split-mnist", ["naive", "replay", "joint", "lwf"], **options)
     assert single.mean("naive") < 0.4

@@ -36,4 +36,10 @@ class AnalyticLearner(Learner):
         scores = self.model.scores(x, lengths).split(self.model.class_counts, 1)
         tasks = range(len(scores)) if task is None else [task]
         labels = torch.cat([self.setup.classes_of(index) for index in tasks])
-        return labels[torch.cat([scores[index] for index in tasks], 1).argmax(1)] == y
+        # A label that several tasks share has the sum of their scores.
+        classes, columns = labels.unique(return_inverse=True)
+        joined = torch.cat([scores[index] for index in tasks], 1)
+        return (
+            classes[joined.new_zeros(len(x), len(classes)).index_add_(1, columns, joined).argmax(1)]
+            == y
+        )

@@ -1,5 +1,6 @@
 """GIM, trained by the recipe of `fastcl.estimators`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from fastcl.estimators.gim_training import make_gim, start_task
 from fastcl.estimators.optimizer import minimise
 from fastcl.estimators.saved_model import SavedModel
+from fastcl.experiments.methods.frozen import FrozenOutputs
 from fastcl.experiments.methods.learner import Learner, Setup, share_of
 from fastcl.experiments.scenarios.stream import Batch
 from fastcl.nn import GIM
@@ -17,13 +19,17 @@ from fastcl.nn import GIM
 
 class GimLearner(Learner):
     model: GIM
+    freezes_tasks = True
 
     def __init__(self, setup: Setup, cell: str) -> None:
         super().__init__(setup)
         self.model = make_gim(self.stream.input_shape[1], cell, self.recipe).to(setup.device)
+        self._frozen = FrozenOutputs(self.model.experts)
+        self._evidence: dict[tuple[int, int], Tensor] = {}
 
     def start_task(self, index: int) -> None:
-        self.optimizers = start_task(self.model, self.stream.tasks[index].classes, self.recipe)
+        classes, length = self.stream.tasks[index].classes, self.stream.lengths[index]
+        self.optimizers = start_task(self.model, classes, self.recipe, length)
 
     def step(self, batch: Batch) -> Tensor:
         x, lengths, y = batch
@@ -35,13 +41,26 @@ class GimLearner(Learner):
     def can_predict(self, index: int) -> bool:
         return index < self.model.task_count
 
-    def hits(self, batch: Batch, task: int | None) -> Tensor:
+    def hits(self, batch: Batch, task: int | Tensor | None) -> Tensor:
         x, lengths, y = batch
-        return self.model.predict(x, lengths, task) == y
+        labels, has_answer = self.model._answers(x, lengths, task)
+        return (labels == y) & has_answer
+
+    def test_hits(self, index: int) -> Iterator[Tensor]:
+        gim = self.model
+        for number, (x, lengths, y) in enumerate(self.read(self.stream.tasks[index].test)):
+            key = index, number
+            evidence = self._evidence[key] = gim.gate._evidence(x, lengths, self._evidence.get(key))
+            best, columns = gim._probabilities(
+                evidence, self._frozen.every_output(key, x, lengths)
+            ).max(1)
+            yield (gim.classes[columns] == y) & ~best.isnan()
 
     def save_model(self, path: Path) -> None:
         if self.stream.scaling is not None:
-            SavedModel(self.model, self.stream.scaling, self.stream.class_names).save(path)
+            SavedModel(
+                self.model, self.stream.scaling, self.stream.class_names, self.stream.longest
+            ).save(path)
 
     def figures(self, embeddings: list[Tensor]) -> dict[str, Any]:
         """How well the gate routes, and how alike it finds the tasks."""
@@ -57,10 +76,10 @@ class GimLearner(Learner):
 
                 # The paper's protocol: each batch comes from one task, and votes as one group.
                 routed, right = [], []
-                for x, lengths, y in read(task.test, self.recipe.group_size):
+                for x, lengths, y in map(self.prepared, task.test.batches(self.recipe.group_size)):
                     voted = gim.route(x, lengths, groups=0 * y)
                     routed.append(voted == index)
-                    right.append(gim.predict(x, lengths, task=voted) == y)
+                    right.append(self.hits((x, lengths, y), voted))
                 group_routing.append(share_of(routed))
                 group_accuracy.append(share_of(right))
         return {

@@ -34,6 +34,7 @@ class Learner(ABC):
 
     model: nn.Module
     takes_steps = True
+    freezes_tasks = False  # If so, its answers for a known task never change once that has ended.
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.recipe, self.stream = setup, setup.recipe, setup.stream
@@ -56,6 +57,10 @@ class Learner(ABC):
     @abstractmethod
     def hits(self, batch: Batch, task: int | None) -> Tensor:
         """Which answers are right, when told the task or not."""
+
+    def test_hits(self, index: int) -> Iterable[Tensor]:
+        """`hits` on one task's test data, with no task id. It is asked only between tasks."""
+        return (self.hits(batch, None) for batch in self.read(self.stream.tasks[index].test))
 
     def embeddings(self) -> Tensor | None:
         """What `figures` needs to know of the model as each task left it."""
@@ -82,13 +87,14 @@ class Learner(ABC):
         """As the model reads it."""
         return map_leaves(lambda v: v.to(self.setup.device) if isinstance(v, Tensor) else v, batch)
 
-    def read(self, samples: SampleSet, size: int = _READING_BATCH) -> Iterable[Batch]:
-        return _Loader(lambda: map(self.prepared, samples.batches(size)))
+    def read(self, samples: SampleSet) -> Iterable[Batch]:
+        return _Loader(lambda: map(self.prepared, samples.bounded_batches(_READING_BATCH)))
 
     def draw(self, index: int, generator: torch.Generator) -> Iterator[Batch]:
         """Endless training batches of one task."""
         train = self.stream.tasks[index].train
-        return map(self.prepared, train.shuffled_batches(self.recipe.batch_size, generator))
+        size = self.recipe.batch_size_for(self.stream.lengths[index])
+        return map(self.prepared, train.shuffled_batches(size, generator))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

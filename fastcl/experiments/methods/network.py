@@ -13,7 +13,7 @@ from fastcl._model import dtype_of
 from fastcl._wrappers import unwrapped
 from fastcl.data import collate_sequences
 from fastcl.data.samples import SampleSet
-from fastcl.estimators.gim_training import start_memory
+from fastcl.estimators.linear_memory import start_memory
 from fastcl.estimators.optimizer import make_optimizer, minimise
 from fastcl.experiments.methods.image_network import ImageNetwork
 from fastcl.experiments.methods.learner import Learner, Setup, bytes_in
@@ -72,7 +72,7 @@ class NetworkLearner(Learner):
         return map_leaves(cast, super().prepared(batch[::2] if self._takes_x_alone else batch))
 
     def start_task(self, index: int) -> None:
-        self.optimizers = [make_optimizer(self.model, self.recipe)]
+        self.optimizers = [make_optimizer(self.model, self.recipe, self.stream.lengths[index])]
 
     def step(self, batch: Batch) -> Tensor:
         return self.strategy.step(batch, self.optimizers[0])
@@ -92,7 +92,7 @@ class NetworkLearner(Learner):
         """The directions of the last layer's input, for a few samples of the first task."""
         if self.stream.objective.per_step:
             return None
-        (batch,) = self.read(self._drift_samples(), _DRIFT_SAMPLES)
+        (batch,) = map(self.prepared, self._drift_samples().batches(_DRIFT_SAMPLES))
         with self.evaluating():
             try:
                 inputs = embed(self.model, None, self.forward, Samples.of(batch))
@@ -125,7 +125,7 @@ class NetworkLearner(Learner):
             return ImageNetwork(self.stream, self.recipe)
         stack = ProgressiveRNN(self.stream.input_shape[1], self.recipe.hidden_size, cell)
         stack.add_task(len(self.stream.class_names))
-        start_memory(stack, self.recipe)
+        start_memory(stack, self.recipe, self.stream.lengths[0])
         return stack
 
     def _needs_x_alone(self) -> bool:
@@ -164,7 +164,9 @@ class JointLearner(NetworkLearner):
         return minimise(torch.stack(losses).mean(), self.model, self.optimizers)
 
     def memory_bytes(self) -> int:
-        batches = (batch for task in self.stream.tasks for batch in task.train.batches(1024))
+        batches = (
+            batch for task in self.stream.tasks for batch in task.train.bounded_batches(1024)
+        )
         if self.stream.kind == SEQUENCES:
             return sum(int(lengths.sum()) * x[0, 0].nbytes for x, lengths, _ in batches)
         return sum(bytes_in(batch[0]) for batch in batches)

@@ -1,10 +1,13 @@
 """A-LMN and A-LSTM: one recurrent module per task, with no gate."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from fastcl.estimators.gim_training import start_memory
+from fastcl.estimators.linear_memory import start_memory
 from fastcl.estimators.optimizer import make_optimizer, minimise
+from fastcl.experiments.methods.frozen import FrozenOutputs
 from fastcl.experiments.methods.learner import Learner, Setup, positions_among
 from fastcl.experiments.scenarios.stream import Batch
 from fastcl.nn import ProgressiveRNN
@@ -14,16 +17,18 @@ class ProgressiveLearner(Learner):
     """The newest module answers, unless told the task."""
 
     model: ProgressiveRNN
+    freezes_tasks = True
 
     def __init__(self, setup: Setup, cell: str) -> None:
         super().__init__(setup)
         self.model = ProgressiveRNN(self.stream.input_shape[1], self.recipe.hidden_size, cell)
         self.model.to(setup.device)
+        self._frozen = FrozenOutputs(self.model)
 
     def start_task(self, index: int) -> None:
         self.model.add_task(len(self.stream.tasks[index].classes))
-        start_memory(self.model, self.recipe)
-        self.optimizers = [make_optimizer(self.model, self.recipe)]
+        start_memory(self.model, self.recipe, self.stream.lengths[index])
+        self.optimizers = [make_optimizer(self.model, self.recipe, self.stream.lengths[index])]
 
     def step(self, batch: Batch) -> Tensor:
         loss = self.stream.objective.loss(*self._answer(batch, self.model.task_count - 1))
@@ -40,6 +45,15 @@ class ProgressiveLearner(Learner):
     def hits(self, batch: Batch, task: int | None) -> Tensor:
         task = self.model.task_count - 1 if task is None else task
         return self.stream.objective.hits(*self._answer(batch, task))
+
+    def test_hits(self, index: int) -> Iterator[Tensor]:
+        if self.stream.objective.per_step:
+            yield from super().test_hits(index)
+            return
+        classes = self.setup.classes_of(self.model.task_count - 1)
+        for number, (x, lengths, y) in enumerate(self.read(self.stream.tasks[index].test)):
+            best, columns = self._frozen.every_output((index, number), x, lengths)[-1].max(1)
+            yield (classes[columns] == y) & ~best.isnan()
 
     def _answer(self, batch: Batch, task: int) -> tuple[Tensor, Batch]:
         """One module's outputs, and the batch with its labels counted as that module counts."""

@@ -24,7 +24,7 @@ _RESERVED = {
         "out",
     ),
     *("resume", "progress", "model", "kind", "collate", "help", "command", "overrides", "threads"),
-    *("data_checksum", "task_names"),
+    *("data_checksum", "task_names", "registered"),
 }
 _brought: dict[str, set[str]] = {}  # The settings that each registered method added.
 

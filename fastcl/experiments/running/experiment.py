@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from fastcl._installation import versions
+from fastcl.data import DataError
+from fastcl.data._files import one_line
 from fastcl.experiments.recipe import SettingError
 from fastcl.experiments.results import Results, Run
 from fastcl.experiments.running.folder import claimed, latest_folder, new_folder
@@ -38,6 +40,9 @@ def run_experiment(
     **settings: Any,
 ) -> Results:
     """What `fastcl run` does. Raises `DataError` or `SettingError` before any training.
+
+    A run that fails later does not stop the others. Its error is raised once they have finished and
+    the report is written, with their results in its attribute `results`.
 
     Args:
         scenario: A name from `fastcl list`, the path of an `.npz` or `.ts` file, a pair
@@ -79,23 +84,61 @@ def run_experiment(
         )
         results = Results(plan.describe(), versions(), [], plan.notes)
         if out is True:
-            out = latest_folder(results) if resume else new_folder(plan.name)
+            out = latest_folder(results, plan.jobs) if resume else new_folder(plan.name)
         if out is not None:
             results = stack.enter_context(claimed(Path(out), results, resume))
+            plan.follow(results.settings)
         stack.enter_context(_with_threads(results.settings["threads"]))
         if progress:
-            for line in results.notes:
-                print(f"Note: {line}", flush=True)
-        for job in plan.jobs:
-            if job not in map(_job_of, results.runs):
-                _run_job(plan, job, results, progress)
-            elif results.folder:  # A kill may have come just after its results were written.
-                job.file_in(results.folder, "checkpoint").unlink(missing_ok=True)
-        if results.folder:
+            for line in filter(None, [plan.summary(), *(f"Note: {own}" for own in results.notes)]):
+                print(line, flush=True)
+        failures = _run_jobs(plan, results, progress)
+        if results.folder and results.runs:
             from fastcl.experiments.report import write_report
 
             write_report([results], results.folder / "report.html", results.folder / "results.csv")
+    if failures:
+        raise _first_of(failures, results)
     return results
+
+
+def _run_jobs(plan: Plan, results: Results, progress: bool) -> dict[Job, Exception]:
+    """One that fails does not stop the others."""
+    failures = {}
+    for job in plan.jobs:
+        if job in map(_job_of, results.runs):
+            if results.folder:  # A kill may have come just after its results were written.
+                job.file_in(results.folder, "checkpoint").unlink(missing_ok=True)
+            continue
+        results.notes = [note for note in results.notes if not note.startswith(f"{job.name} ")]
+        try:
+            _run_job(plan, job, results, progress)
+        except OSError:  # The next job could not write either.
+            raise
+        except Exception as error:
+            failures[job] = error
+            _add_note(results, f"{job.name} failed: {one_line(error)}", progress=False)
+            if results.folder:
+                results.write(results.folder)
+    return failures
+
+
+def _first_of(failures: dict[Job, Exception], results: Results) -> Exception:
+    """The first error, which names every failed job, and carries the others' `results`."""
+    error: Any = next(iter(failures.values()))
+    names = ", ".join(job.name for job in failures)
+    if isinstance(error, (DataError, SettingError)):
+        error.args = (f"{names} failed: {error}",)
+    else:
+        error.add_note(f"These runs failed: {names}")
+    error.results = results
+    return error
+
+
+def _add_note(results: Results, note: str, progress: bool) -> None:
+    results.notes.append(note)
+    if progress:
+        print(f"Note: {note}", flush=True)
 
 
 def _run_job(plan: Plan, job: Job, results: Results, progress: bool) -> None:
@@ -103,6 +146,9 @@ def _run_job(plan: Plan, job: Job, results: Results, progress: bool) -> None:
     checkpoint = None if folder is None else job.file_in(folder, "checkpoint")
     with progress_bar(job.name, len(setup.stream.tasks), progress) as on_step:
         run, learner = run_job(job, plan.method_of(job), setup, checkpoint, on_step)
+    if run.dropped_steps:
+        note = f"{job.name} dropped {run.dropped_steps:,} steps, whose gradients were not finite."
+        _add_note(results, note, progress)
     results.runs.append(run)
     order = {job: position for position, job in enumerate(plan.jobs)}
     results.runs.sort(key=lambda run: order.get(_job_of(run), -1))

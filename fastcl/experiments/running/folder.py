@@ -9,11 +9,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fastcl.data import DataError
-from fastcl.experiments.recipe import SettingError
+from fastcl.experiments.recipe import BEFORE_THEY_EXISTED, SettingError
 from fastcl.experiments.results import RESULTS_FILE, Results, load_results
+from fastcl.experiments.running.job import Job
 
 # A resumed run may find its data elsewhere, and keeps its first thread count.
-_MAY_DIFFER = {"scenario", "threads", "tasks", "task_names"}
+_MAY_DIFFER = {"scenario", "threads", "tasks", "task_names", "methods"}
 
 
 def new_folder(scenario: str) -> Path:
@@ -28,16 +29,26 @@ def new_folder(scenario: str) -> Path:
             folder = Path("runs", f"{stem}-{copies}")
 
 
-def latest_folder(fresh: Results) -> Path:
-    """The newest folder under `runs` with the same settings."""
-    stem = glob.escape(Path(fresh.settings["scenario"]).stem)
+def latest_folder(fresh: Results, jobs: list[Job]) -> Path:
+    """Of the folders under `runs` with the same settings, the newest in which these jobs began."""
+    stem, alike = glob.escape(Path(fresh.settings["scenario"]).stem), {}
     for folder in sorted(Path("runs").glob(f"{stem}-[0-9]*"), reverse=True):
         with contextlib.suppress(DataError):
-            if not _difference(load_results(folder), fresh):
-                return folder
-    raise SettingError(
-        "no folder under runs/ has these settings; name the one to resume with --out"
-    )
+            earlier = load_results(folder)
+            if not _difference(earlier, fresh):
+                alike[folder] = earlier
+    if not alike:
+        raise SettingError(
+            "no folder under runs/ has these settings; name the one to resume with --out"
+        )
+
+    def progress_in(folder: Path) -> tuple[int, int]:
+        earlier = alike[folder]
+        methods = {*earlier.settings.get("methods", ()), *(run.method for run in earlier.runs)}
+        begun = sum(job.file_in(folder, "checkpoint").exists() for job in jobs)
+        return begun, sum(job.method in methods for job in jobs)
+
+    return max(alike, key=progress_in)
 
 
 @contextlib.contextmanager
@@ -60,7 +71,12 @@ def claimed(folder: Path, fresh: Results, resume: bool) -> Iterator[Results]:
 
 def _earlier_results(folder: Path, fresh: Results, resume: bool) -> Results | None:
     has_work = any(any(folder.glob(p)) for p in ("*-seed*.pt", "results.csv", "report.html"))
-    if not (folder / RESULTS_FILE).exists() and not has_work:
+    if not (folder / RESULTS_FILE).exists():
+        if has_work:
+            raise FileExistsError(
+                f"{folder} holds the files of an earlier run, which cannot be resumed without its "
+                f"{RESULTS_FILE}; choose another --out"
+            )
         return None
     if not resume:
         with contextlib.suppress(DataError):
@@ -70,6 +86,14 @@ def _earlier_results(folder: Path, fresh: Results, resume: bool) -> Results | No
     earlier = load_results(folder)
     if difference := _difference(earlier, fresh):
         raise SettingError(f"{folder} cannot be resumed with other settings: {difference}")
+    methods = [*earlier.settings.get("methods", ()), *fresh.settings["methods"]]
+    earlier.settings["methods"] = list(dict.fromkeys(methods))
+    if BEFORE_THEY_EXISTED.keys() - earlier.settings.keys():
+        earlier.settings = BEFORE_THEY_EXISTED | earlier.settings
+        earlier.notes.append(
+            "This experiment goes on as fastcl 0.1.0 began it: with scaling fitted on all tasks, "
+            "and no bound on an LMN's memory."
+        )
     return earlier
 
 

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from fastcl import metrics
-from fastcl._installation import runs_natively
+from fastcl._installation import kernel_launches
 from fastcl.data import DataError
 from fastcl.data._files import one_line
 from fastcl.data.storage import load_tensors, save_tensors
-from fastcl.estimators.optimizer import scheduled
+from fastcl.estimators.optimizer import check_dropped_steps, scheduled, was_dropped
 from fastcl.experiments.methods import Method
 from fastcl.experiments.methods.learner import Learner, Setup, bytes_in
-from fastcl.experiments.recipe import COPY, SEQUENCES, SettingError
+from fastcl.experiments.recipe import SettingError
 from fastcl.experiments.results import Matrix, Run
 from fastcl.experiments.running import scores
 from fastcl.experiments.running.randomness import seed_everything
@@ -56,6 +56,8 @@ class _Record:
     curve: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     embeddings: list[Tensor] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
+    dropped_steps: int = 0
+    has_used_kernels: bool = False
 
 
 def run_job(
@@ -63,9 +65,9 @@ def run_job(
 ) -> tuple[Run, Learner]:
     """Goes on from `checkpoint` if that file exists."""
     seed_everything(job.seed)
-    learner = method.make(setup)
+    learner, launches = method.make(setup), kernel_launches()
     if checkpoint is not None and checkpoint.exists():
-        record = _resume(learner, checkpoint)
+        record = _resume(learner, job, checkpoint)
     else:
         record = _Record(scores.accuracy_row(learner))
 
@@ -74,17 +76,23 @@ def run_job(
         record.matrix.append(scores.accuracy_row(learner))
         if (embeddings := learner.embeddings()) is not None:
             record.embeddings.append(embeddings)
+        record.has_used_kernels |= kernel_launches() > launches
         if checkpoint is not None:
-            content = {"learner": learner.state_dict(), "record": vars(record)}
+            content = {"job": job.name, "learner": learner.state_dict(), "record": vars(record)}
             save_tensors(checkpoint, "checkpoint", CHECKPOINT_FORMAT, content)
     return _summary(job, learner, record), learner
 
 
-def _resume(learner: Learner, checkpoint: Path) -> _Record:
+def _resume(learner: Learner, job: Job, checkpoint: Path) -> _Record:
     saved = load_tensors(checkpoint, "checkpoint", CHECKPOINT_FORMAT)
     try:
+        if saved.get("job", job.name) != job.name:
+            raise ValueError(f"it is that of {saved['job']}")
         learner.load_state_dict(saved["learner"])
-        return _Record(**saved["record"])
+        record = _Record(**saved["record"])
+        if record.matrix and not learner.can_predict(len(record.matrix) - 1):
+            raise ValueError("it lacks the tasks that it has scored")
+        return record
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise DataError(
             f"{checkpoint}: is from another method or model ({one_line(error)})"
@@ -100,33 +108,41 @@ def _learn_task(learner: Learner, index: int, seed: int, record: _Record, on_ste
     batches = learner.draw(index, torch.Generator().manual_seed(order_seed))
     steps, points = setup.stream.steps_of(index, recipe), recipe.curve_points
 
-    start, losses = time.perf_counter(), []
+    start, losses, dropped = time.perf_counter(), [], 0
     learner.start_task(index)
     for step in scheduled(learner.optimizers, recipe, steps if learner.takes_steps else 0):
         losses.append(float(learner.step(next(batches))))
+        dropped += was_dropped(learner.optimizers)
         on_step(index, (step + 1) / steps)
         if (step + 1) * points // steps > step * points // steps:
             record.seconds += time.perf_counter() - start
             point = {"position": index + (step + 1) / steps, "loss": sum(losses) / len(losses)}
-            record.curve.append(point | {"accuracies": scores.curve_point(learner, index)})
+            previous = record.curve[-1]["accuracies"] if record.curve else []
+            record.curve.append(
+                point | {"accuracies": scores.curve_point(learner, index, previous)}
+            )
             start, losses = time.perf_counter(), []
 
     if not all(value.isfinite().all() for value in learner.model.parameters()):
         raise SettingError(
             f"training diverged in task {index}; lower a rate or a strength, or set clip_norm"
         )
-    learner.end_task(index)
+    try:
+        check_dropped_steps(dropped, steps)
+        learner.end_task(index)
+    except ValueError as error:
+        raise SettingError(f"training failed in task {index}: {one_line(error)}") from error
+    record.dropped_steps += dropped
     on_step(index, 1)
     record.seconds += time.perf_counter() - start
 
 
 def _summary(job: Job, learner: Learner, record: _Record) -> Run:
     setup, known = learner.setup, scores.known_task_accuracies(learner)
-    op = "lmn" if setup.stream.kind in (SEQUENCES, COPY) else "project"
     return Run(
         job.method,
         job.seed,
-        backend="native" if runs_natively(op, setup.device) else "torch",
+        backend="native" if record.has_used_kernels else "torch",
         accuracy_matrix=record.matrix,
         final_accuracy=fmean(value for value in record.matrix[-1] if value is not None),
         known_task_accuracy=fmean(known),
@@ -138,6 +154,7 @@ def _summary(job: Job, learner: Learner, record: _Record) -> Run:
         model_bytes=bytes_in(learner.model.state_dict()),
         memory_bytes=learner.memory_bytes(),
         curve=record.curve,
+        dropped_steps=record.dropped_steps,
         sweep_value=job.sweep_value,
         task_classes=setup.stream.task_classes,
         **learner.figures(record.embeddings),

@@ -30,7 +30,7 @@ def model_factory(model: Any) -> Callable[[], nn.Module]:
 def describe_model(learner: NetworkLearner) -> str:
     """Its line in the settings, once it has given logits for every class on a small batch."""
     stream = learner.stream
-    (batch,) = learner.read(stream.tasks[0].train.at_most(2))
+    (batch,) = map(learner.prepared, stream.tasks[0].train.at_most(2).batches(2))
     try:
         with learner.evaluating():
             logits = learner.unmasked(learner.model, batch)

@@ -17,7 +17,14 @@ from fastcl.data._files import one_line
 from fastcl.experiments.methods import METHODS, Method, methods_for, strategy_method
 from fastcl.experiments.methods.learner import Setup
 from fastcl.experiments.methods.network import JointLearner
-from fastcl.experiments.recipe import DATASETS, Preset, Recipe, SettingError, checked_setting
+from fastcl.experiments.recipe import (
+    BEFORE_THEY_EXISTED,
+    DATASETS,
+    Preset,
+    Recipe,
+    SettingError,
+    checked_setting,
+)
 from fastcl.experiments.running.job import Job
 from fastcl.experiments.running.own_model import describe_model, model_factory
 from fastcl.experiments.scenarios import SCENARIOS, find_scenario
@@ -67,6 +74,8 @@ class Plan:
         self._make_model = None if model is None else model_factory(model)
         self._parts = self._scenario.load(data)
         self.notes = [*(self._parts[0].notes if self._parts else ()), *self._notes_on_model()]
+        if self._parts and self.name not in SCENARIOS:
+            self.notes += self._parts[0].train.doubts()
         # Each stream holds a copy of the data, so only the latest is kept.
         self._stream_at = functools.lru_cache(1)(self._build)
         self._description = self._describe(values, seeds)
@@ -83,9 +92,22 @@ class Plan:
         )
         return Setup(stream, recipe, self._device, self._make_model if method.takes_model else None)
 
+    def follow(self, earlier: Mapping[str, Any]) -> None:
+        """Goes on as the stored experiment with these settings began, under its defaults."""
+        kept = {name: earlier[name] for name in BEFORE_THEY_EXISTED}
+        self._preset = self._preset.changed(**kept)
+        self._stream_at.cache_clear()
+
     def describe(self) -> dict[str, Any]:
         """The `settings` of `results.json`."""
         return dict(self._description)
+
+    def summary(self) -> str:
+        """What was read, so that a user can see that it is what they meant."""
+        if len(self._parts) != 1:
+            return ""
+        data = self._parts[0]
+        return f"Read {data.train.describe()} for training, and {len(data.test):,} for testing."
 
     def _describe(self, values: list[Any], seeds: list[int]) -> dict[str, Any]:
         """Builds every stream, since any may fail. The tasks are those of the first longest one."""
@@ -93,6 +115,7 @@ class Plan:
         stream = max(streams, key=lambda stream: len(stream.tasks))
         return {
             "scenario": self.name,
+            "methods": list(self._methods),
             "preset": self._preset_name,
             "overrides": self._overrides,
             "sweep": self._swept,

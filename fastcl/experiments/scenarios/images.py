@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -25,10 +25,12 @@ def split_images(
     data = for_scoring(parts[0], recipe)
     if is_convolutional and not suits_convolutions(data.train.pixels.shape[1:]):
         raise DataError("the CNN needs images of at least 10 x 10 pixels")
-    mean, deviation = _moments(data.train, recipe)
+    tasks = split_into_tasks(parts, recipe, seed)
+    fitted_on: Any = tasks[0].train if recipe.scale_on == "first-task" else data.train
+    mean, deviation = _moments(fitted_on, recipe)
     tasks = [
         task.mapped(partial(_TaskImages, task=index, mean=mean, deviation=deviation))
-        for index, task in enumerate(split_into_tasks(parts, recipe, seed))
+        for index, task in enumerate(tasks)
     ]
     return Stream(IMAGES, tasks, data.class_names, is_convolutional=is_convolutional)
 

@@ -40,6 +40,7 @@ GIM_PAPER = OWN_DATA.changed(
     weight_decay=1e-3,
     clip_norm=5.0,
     memory_start="orthogonal",
+    stable_memory=False,
     gate_learning_rate=1e-4,
     gate_weight_decay=1e-3,
 )

@@ -1,9 +1,10 @@
 """Labelled sequences: their scaling and their tasks, and scikit-learn's digits."""
 
 import dataclasses
+from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastcl.data import LabelledData, Scaling, Sequences, load_digits
 from fastcl.experiments.recipe import SEQUENCES, Recipe
@@ -19,14 +20,19 @@ def sequence_stream(
     **fixed: float,
 ) -> Stream:
     tasks = split_into_tasks(parts, recipe, seed, order)
-    frames = torch.cat([for_scoring(part, recipe).train.frames for part in parts])
-    scaling = scaling_for(frames, recipe, **fixed)
+    every = (for_scoring(part, recipe).train for part in parts)
+    scaling = scaling_for(tasks[0].train, every, recipe, **fixed)
     tasks = [task.mapped(lambda samples: scaled(samples, scaling)) for task in tasks]
     return Stream(SEQUENCES, tasks, parts[0].class_names, scaling)
 
 
-def scaling_for(frames: Tensor, recipe: Recipe, centre: float = 0, spread: float = 1) -> Scaling:
-    """`centre` and `spread` are the scenario's fixed scaling."""
+def scaling_for(
+    first: Any, every: Iterable[Sequences], recipe: Recipe, centre: float = 0, spread: float = 1
+) -> Scaling:
+    """From the first task's samples. `centre` and `spread` are the scenario's fixed scaling."""
+    frames = first.frames
+    if recipe.scaling == "fitted" and recipe.scale_on == "all-tasks":
+        return Scaling.fit(torch.cat([own.frames for own in every]), robust=False)
     if recipe.scaling == "fitted":
         return Scaling.fit(frames)
     ones = torch.ones(frames.shape[1], dtype=torch.float64)

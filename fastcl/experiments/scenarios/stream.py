@@ -5,6 +5,7 @@ Every batch is `(*inputs, y)`: `(x, lengths, y)` for sequences, and `(x, task, y
 
 import dataclasses
 from collections.abc import Callable
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from fastcl.data import DataError, LabelledData, Scaling
 from fastcl.data.samples import SampleSet, Set
 from fastcl.data.tasks import group_classes
-from fastcl.experiments.recipe import SEQUENCES, Recipe, SettingError
+from fastcl.experiments.recipe import COPY, SEQUENCES, Recipe, SettingError
 
 Batch = tuple[Any, ...]
 
@@ -43,7 +44,7 @@ class Objective:
 
 CLASSIFICATION = Objective(
     lambda logits, batch: cross_entropy(logits, batch[-1]),
-    lambda logits, batch: logits.argmax(1) == batch[-1],
+    lambda logits, batch: (logits.argmax(1) == batch[-1]) & ~logits.isnan().any(1),
 )
 
 
@@ -68,7 +69,9 @@ class Stream:
     @property
     def is_ragged(self) -> bool:
         sets = (samples for task in self.tasks for samples in (task.train, task.test))
-        return len({n for own in sets for b in own.batches(1024) for n in b[1].tolist()}) > 1
+        return (
+            len({n for own in sets for b in own.bounded_batches(1024) for n in b[1].tolist()}) > 1
+        )
 
     def limited(self, recipe: Recipe) -> "Stream":
         tasks = [
@@ -81,15 +84,31 @@ class Stream:
         ]
         return dataclasses.replace(self, tasks=tasks)
 
+    @cached_property
+    def lengths(self) -> list[float]:
+        """The mean length of each task's sequences, or 1 for other samples."""
+        return [float(own.double().mean()) for own in self._sampled_lengths]
+
+    @property
+    def longest(self) -> int:
+        """Of up to a thousand training sequences of each task."""
+        return int(torch.cat(self._sampled_lengths).max())
+
     def steps_of(self, index: int, recipe: Recipe) -> int:
-        return recipe.steps_for(len(self.tasks[index].train), self._typical_task)
+        return recipe.steps_for(
+            len(self.tasks[index].train), self.lengths[index], self._typical_task
+        )
 
     def _typical_task(self) -> tuple[float, float]:
         count = fmean(len(task.train) for task in self.tasks)
-        if self.kind != SEQUENCES:
-            return count, 1
-        sampled = (task.train.at_most(1000).batches(100) for task in self.tasks)
-        return count, float(torch.cat([b[1] for own in sampled for b in own]).double().mean())
+        return count, float(torch.cat(self._sampled_lengths).double().mean())
+
+    @cached_property
+    def _sampled_lengths(self) -> list[Tensor]:
+        if self.kind not in (SEQUENCES, COPY):
+            return len(self.tasks) * [torch.ones(1)]
+        sampled = (task.train.at_most(1000).bounded_batches(100) for task in self.tasks)
+        return [torch.cat([lengths for _, lengths, _ in batches]) for batches in sampled]
 
 
 def for_scoring(data: LabelledData[Set], recipe: Recipe) -> LabelledData[Set]:

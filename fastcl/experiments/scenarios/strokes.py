@@ -84,7 +84,7 @@ def stroke_sequence_stream(
     if recipe.tasks > len(TASK_DIGITS):
         raise SettingError(f"stroke-sequences has {len(TASK_DIGITS)} tasks, got {recipe.tasks}")
     data = for_scoring(parts[0], recipe)
-    scaling = scaling_for(data.train.frames, recipe)
+    scaling = scaling_for(data.train.of_classes([*TASK_DIGITS[0]]), [data.train], recipe)
     data = LabelledData(scaled(data.train, scaling), scaled(data.test, scaling), data.class_names)
     suffix = _suffix(data.train, recipe.suffix)
     generator = torch.Generator().manual_seed(0)
