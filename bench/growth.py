@@ -89,17 +89,20 @@ def main(names):
     chosen = {
         name: case for name, case in CASES.items() if not names or any(n in name for n in names)
     }
-    times = {}
+    # Memory comes first, since a heap that the timings have grown would hide its peaks.
+    give_memory_back()
+    peaks = {}
     for name, (make, size, _) in chosen.items():
-        small, large = make(size), make(10 * size)
-        turns = [(seconds(small), seconds(large)) for _ in range(3)]
-        times[name] = [min(own) for own in zip(*turns, strict=True)]
-    give_memory_back()  # It would slow the timings.
+        make(size)()  # Leaves out what a first call imports.
+        peaks[name] = " to ".join(f"{extra_memory(make(n)):.0f}" for n in (size, 10 * size))
+    give_memory_back(above=2**25)
     print("| Job | From | Seconds | Growth | Needed | Peak extra memory, MB |\n" + 6 * "|---" + "|")
     for name, (make, size, needed) in chosen.items():
-        (short, long), peaks = times[name], [extra_memory(make(n)) for n in (size, 10 * size)]
+        small, large = make(size), make(10 * size)
+        turns = [(seconds(small), seconds(large)) for _ in range(3)]
+        short, long = (min(own) for own in zip(*turns, strict=True))
         growth = f"{short:.2f} to {long:.2f} | {long / short:.1f}x | {needed}x"
-        print(f"| {name} | {size:,} | {growth} | {peaks[0]:.0f} to {peaks[1]:.0f} |", flush=True)
+        print(f"| {name} | {size:,} | {growth} | {peaks[name]} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,16 +49,16 @@ def megabytes(field):
 
 
 def extra_memory(call):
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = megabytes("VmRSS")
     call()
     return max(0, megabytes("VmHWM") - before)
 
 
-def give_memory_back():
-    """Every call then gets fresh memory, so that its peak shows."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)
-    ctypes.CDLL(None).malloc_trim(0)
+def give_memory_back(above=2**17):
+    """Blocks of more than `above` bytes are then fresh on every call, so that its peak shows."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, above)
 
 
 def main():

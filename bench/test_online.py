@@ -4,10 +4,13 @@ from torch import nn
 from fastcl.strategies import DERPlusPlus, OnlineReplay
 
 SMALL = "the same at a capacity of 500"
-# Of each batch, the large memory admits nearly all just after it fills, and a tenth later on.
+# Admitting samples takes time, so the stream's length matters. In the first case, both memories admit
+# a tenth of each batch. In the others, the large one admits a tenth or all, and the small few.
+STREAMS = (500_000, 5000), (500_000, 500_000), (50_000, 50_000)
 CASES = {
     "cpu": [
-        ({"capacity": 50_000, "seen": seen, "B": 32}, {SMALL: 0.9}) for seen in (50_000, 500_000)
+        ({"capacity": 50_000, "seen": seen, "seen by 500": other, "B": 32}, {SMALL: 0.9})
+        for seen, other in STREAMS
     ]
 }
 
@@ -25,7 +28,7 @@ def stepper(method, capacity, seen, B):
 
 
 def test_step_at_any_capacity(race, shape):
-    capacity, seen, B = shape.values()
+    capacity, seen, other, B = shape.values()
     for method in (OnlineReplay, DERPlusPlus):
-        large, small = (stepper(method, size, seen, B) for size in (capacity, 500))
+        large, small = stepper(method, capacity, seen, B), stepper(method, 500, other, B)
         race(f"{method.__name__} step", large, {SMALL: small})

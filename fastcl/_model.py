@@ -36,7 +36,7 @@ def placed(batch: Batch, model: nn.Module, stale: Collection[torch.dtype] = ()) 
 
     Tensors of a `stale` dtype take the model's. So do halves, which only autocast lets it read.
     """
-    parameters = list(model.parameters())
+    parameters = list(model.parameters())  # One walk, where device_of and dtype_of take two.
     device = parameters[0].device if parameters else torch.device("cpu")
     dtype = parameters[0].dtype if len({p.dtype for p in parameters}) == 1 else None
 
@@ -52,6 +52,9 @@ def placed(batch: Batch, model: nn.Module, stale: Collection[torch.dtype] = ()) 
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
     """For making tensors that a later training step uses. Gradients stay on or off."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
     has_gradients = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
         yield
@@ -126,7 +129,10 @@ def _switch_modes(modules: list[nn.Module]) -> None:
     """Setting the flag directly skips overrides of train(), some of which rewrite weights."""
     modes = [module.training for module in modules]  # A compiled wrapper shares its module's flag.
     for module, mode in zip(modules, modes, strict=True):
-        module.training = not mode
+        if "training" in vars(module):  # A module's own __setattr__ takes ten times as long.
+            vars(module)["training"] = not mode
+        else:
+            module.training = not mode
 
 
 def _assign(entries: Iterable[tuple[Any, str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """Tells what distribution a model's outputs describe, from its loss or else from its targets."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -136,7 +137,7 @@ def _labels_for(output: Tensor, batch: Batch, dim: int | None) -> Tensor | None:
         if not target.is_floating_point() and target.shape in (shape, (*shape, 1))
     ]
     # Of a mapping's tokens, masks and labels, only the labels can be negative.
-    return torch.stack([own.long() for own in found]).amin(0) if found else None
+    return functools.reduce(torch.minimum, map(Tensor.long, found)) if found else None
 
 
 def _targets_in(batch: Batch) -> list[Tensor]:

@@ -101,9 +101,9 @@ class Balance:
             return values.transpose(0, 1) if is_time_major else values
 
         alone = [by_sample(own, size) for own, size in pairs]
-        at = _padded_cat([by_sample(stand_in(own), size) for own, size in pairs], 0)
+        at = padded_cat([by_sample(stand_in(own), size) for own, size in pairs], 0)
         at = at.transpose(0, 1).contiguous() if is_time_major else at
-        batch = Samples.join([samples, first], _padded_cat).batch
+        batch = Samples.join([samples, first], padded_cat).batch
         joint: Any = slope(self._loss, at.flatten(0, 1) if is_flat else at, batch)
         parts = by_sample(joint, samples.size + first.size).split([samples.size, first.size])
 
@@ -116,10 +116,12 @@ class Balance:
         return shares[0] / shares[1]
 
 
-def _padded_cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+def padded_cat(tensors: Sequence[Tensor], dim: int, value: float = 0) -> Tensor:
     largest = list(map(max, *(tensor.shape for tensor in tensors)))
     padded = []
     for tensor in tensors:
-        padded.append(tensor.new_zeros([*largest[:dim], tensor.shape[dim], *largest[dim + 1 :]]))
+        padded.append(
+            tensor.new_full([*largest[:dim], tensor.shape[dim], *largest[dim + 1 :]], value)
+        )
         padded[-1][tuple(map(slice, tensor.shape))] = tensor
     return torch.cat(padded, dim)

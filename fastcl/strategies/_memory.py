@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import math
-import random
 import zlib
 from collections import defaultdict, namedtuple
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -105,8 +104,12 @@ def distinct_positions(size: int, count: int, generator: torch.Generator) -> Ten
     """Up to `count` different random numbers below `size`, at a cost that follows `count`."""
     if size <= max(1024, 32 * count):  # Then one native shuffle is the faster.
         return torch.randperm(size, generator=generator, device="cpu")[:count]
-    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
-    return torch.tensor(random.Random(seed).sample(range(size), count), device="cpu")
+    drawn: dict[int, None] = {}
+    while missing := count - len(drawn):
+        drawn |= dict.fromkeys(
+            torch.randint(size, (missing,), generator=generator, device="cpu").tolist()
+        )
+    return torch.tensor([*drawn], device="cpu")
 
 
 def packed(samples: Samples) -> dict[str, Any]:

@@ -103,6 +103,8 @@ class Strategy:
 
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         """One optimizer step on `batch`. Returns the loss with its penalty, detached."""
+        if getattr(self.penalty, "__func__", None) is Strategy.penalty:  # Adding zero takes time.
+            return self._optimize(lambda: self._batch_loss(batch), optimizer)
         return self._optimize(lambda: self._batch_loss(batch) + self.penalty(batch), optimizer)
 
     def penalty(self, batch: Batch) -> Tensor:
@@ -311,7 +313,8 @@ class Strategy:
             loss = loss_of()
             optimizer.zero_grad()
             for parameter in parameters:  # The optimizer may hold only some of them.
-                parameter.grad = None
+                if parameter.grad is not None:
+                    parameter.grad = None
             loss.backward()
             self.before_step()
             return loss.detach()

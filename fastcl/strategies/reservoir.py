@@ -1,5 +1,6 @@
 """A uniform sample of a stream, in a fixed total of slots (Vitter, 1985)."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from fastcl._batches import Batch, Samples, map_leaves, storable
 from fastcl._checks import checked_callable, checked_count, checked_integer
-from fastcl._model import device_of, dtype_of, extra_pass, placed
+from fastcl._model import device_of, dtype_of, extra_pass, outside_inference_mode, placed
 from fastcl._precision import without_autocast
-from fastcl.strategies import _rows
+from fastcl.strategies._losses import padded_cat
 from fastcl.strategies._memory import (
     FLOATS_BY_NAME,
     Collate,
@@ -23,6 +24,7 @@ from fastcl.strategies._memory import (
     unpacked,
 )
 from fastcl.strategies._once import OncePerStep
+from fastcl.strategies._slots import Group, Slots
 from fastcl.strategies.draw import Draw, warn_if_scattered
 
 if TYPE_CHECKING:
@@ -43,7 +45,8 @@ class Reservoir:
             as their logits. It runs in eval mode, with no gradient, on those samples alone.
         collate: Makes one batch from a list of samples, as for a `DataLoader`. Without it, samples
             of unlike shape take separate passes. So they do if a sample's note has several
-            dimensions, since `collate` might move the positions that the note describes.
+            dimensions, since `collate` might move the positions that the note describes. In a draw,
+            notes of unlike shape are padded with NaN.
         chunk_size: The most samples that go through the model at once.
     """
 
@@ -64,7 +67,7 @@ class Reservoir:
         seed = int(torch.randint(2**62, (), generator=strategy._generator, device="cpu"))
         self._generator = torch.Generator().manual_seed(seed)
         self._seen = 0
-        self._slots: list[_rows.Row | None] = []  # None where another rank has the sample
+        self._slots = Slots(self.capacity)  # Those of other ranks' samples are empty here.
         self._offered: list[Samples] = []
         self._dtypes: set[torch.dtype] = set()  # The model's, when it stored samples.
         self._step: OncePerStep[bool] = OncePerStep()
@@ -72,7 +75,7 @@ class Reservoir:
 
     def __len__(self) -> int:
         """The samples kept, over all ranks."""
-        return len(self._slots)
+        return min(self._seen, self.capacity)
 
     @property
     def seen(self) -> int:
@@ -89,6 +92,7 @@ class Reservoir:
             copy = map_leaves(lambda v: v.clone() if isinstance(v, Tensor) else v, storable(batch))
             self._offered.append(self._strategy._cut(copy))
 
+    @outside_inference_mode()
     def commit(self) -> None:
         """Gives each offered sample its chance of a slot, and ends the step. Collective."""
         offered = join_neighbours(self._offered)
@@ -102,12 +106,12 @@ class Reservoir:
         entering = {
             s: own for s, own in zip(slots.tolist(), arrivals, strict=True) if s < self.capacity
         }
-        rows = self._as_rows(offered, sorted(own for own in entering.values() if own >= 0))
+        groups = self._admitted(offered, {own: slot for slot, own in entering.items() if own >= 0})
 
         self._seen += len(arrivals)
-        self._slots += [None] * (min(self._seen, self.capacity) - len(self._slots))
-        for slot, own in entering.items():
-            self._slots[slot] = rows.get(own)
+        self._slots.free(entering)
+        for group in groups:
+            self._slots.put(group)
         self._offered = []
         self._step.clear()
         self._draws.clear()
@@ -123,14 +127,10 @@ class Reservoir:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's samples, in tensors and plain values."""
-        slots = [slot for slot, row in enumerate(self._slots) if row is not None]
-        rows, groups = [row for row in self._slots if row is not None], []
-        for members in _rows.by_layout(rows, with_notes=True):
-            own = [rows[member] for member in members]
-            places = torch.tensor([slots[member] for member in members], device="cpu")
-            groups.append(
-                packed(_rows.stack(own)) | {"notes": _rows.stack_notes(own), "slots": places}
-            )
+        groups = [
+            packed(samples) | {"notes": notes, "slots": torch.tensor(slots, device="cpu")}
+            for slots, samples, notes in self._slots.take(range(len(self)))
+        ]
         return {
             "capacity": self.capacity,
             "seen": self._seen,
@@ -146,11 +146,9 @@ class Reservoir:
             raise ValueError(f"state has the capacity {state['capacity']}, not {self.capacity}")
         seen = checked_integer("seen", state["seen"])
         generator = torch.Generator().set_state(state["generator"].cpu())
-        slots: list[_rows.Row | None] = [None] * min(seen, self.capacity)
+        slots = Slots(self.capacity)
         for group in state["groups"]:
-            rows = _rows.split(unpacked(group), group["notes"])
-            for slot, row in zip(group["slots"].tolist(), rows, strict=True):
-                slots[slot] = row
+            slots.put(Group(group["slots"].tolist(), unpacked(group), group["notes"]))
         offered = [unpacked(part) for part in state["offered"]]
         self._dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
         self._seen, self._generator, self._slots, self._offered = seen, generator, slots, offered
@@ -181,20 +179,22 @@ class Reservoir:
             if index < counts[rank]
         ]
 
-    def _as_rows(self, offered: list[Samples], indices: list[int]) -> dict[int, _rows.Row]:
-        """The offered samples at ascending `indices`."""
-        rows, start = [], 0
+    def _admitted(self, offered: list[Samples], slot_of: dict[int, int]) -> list[Group]:
+        """`slot_of` has an entry for the index of each offered sample that enters."""
+        groups, start = [], 0
         for part in offered:
-            if own := [index - start for index in indices if 0 <= index - start < part.size]:
-                entering = (
-                    part if len(own) == part.size else part.take(torch.tensor(own, device="cpu"))
+            own = [row for row in range(part.size) if start + row in slot_of]
+            for rows in (own[i : i + self.chunk_size] for i in range(0, len(own), self.chunk_size)):
+                samples = (
+                    part if len(rows) == part.size else part.take(torch.tensor(rows, device="cpu"))
                 )
-                for chunk in in_chunks([entering], self.chunk_size, None):
-                    rows += _rows.split(chunk, self._notes_on(chunk))
+                groups.append(
+                    Group([slot_of[start + row] for row in rows], samples, self._notes_on(samples))
+                )
             start += part.size
-        if rows and (dtype := dtype_of(self._strategy._module)) is not None:
+        if groups and (dtype := dtype_of(self._strategy._module)) is not None:
             self._dtypes.add(dtype)
-        return dict(zip(indices, rows, strict=True))
+        return groups
 
     def _notes_on(self, samples: Samples) -> Tensor | None:
         if self._annotate is None:
@@ -211,15 +211,12 @@ class Reservoir:
 
     def _draw(self, count: int) -> Draw:
         slots = distinct_positions(len(self), count, self._generator).tolist() if len(self) else []
-        drawn = [row for slot in slots if (row := self._slots[slot]) is not None]
-        groups = [[drawn[member] for member in members] for members in _rows.by_layout(drawn)]
-        has_positions = any(row.note is not None and row.note.ndim > 1 for row in drawn[:1])
-        collate = None if has_positions else self.collate
-        chunks = in_chunks([_rows.stack(group) for group in groups], self.chunk_size, collate)
+        groups = self._slots.take(slots)
+        notes = [group.notes for group in groups if group.notes is not None]
+        collate = None if any(own.ndim > 2 for own in notes) else self.collate
+        chunks = in_chunks([group.samples for group in groups], self.chunk_size, collate)
         warn_if_scattered(self._strategy, chunks, self.chunk_size)
-
-        in_order, notes = (row for group in groups for row in group), []
-        for chunk in chunks:
-            if (own := _rows.stack_notes([next(in_order) for _ in range(chunk.size)])) is not None:
-                notes.append(own)
-        return Draw(self._strategy, chunks, len(slots), self._dtypes, notes)
+        # Notes from before and after a head grew differ in shape.
+        joined = [padded_cat(notes, 0, math.nan)] if len(notes) > 1 else notes
+        by_chunk = joined[0].split([chunk.size for chunk in chunks]) if notes else ()
+        return Draw(self._strategy, chunks, len(slots), self._dtypes, by_chunk)

@@ -60,7 +60,26 @@ def test_it_holds_its_capacity_and_no_more_bytes():
     reservoir = filled(50 * [x], 10)
     x.zero_()
     assert (len(reservoir), reservoir.seen, contents(reservoir).min()) == (10, 3200, 1)
-    assert sum(row.values[0].untyped_storage().nbytes() for row in reservoir._slots) == 10 * 400
+    assert rows_held(reservoir) == 10
+
+
+def rows_held(reservoir):
+    return sum(len(shelf._columns[0]) for shelf in reservoir._slots._shelves.values())
+
+
+def test_layouts_that_go_out_of_use_give_their_room_back():
+    stream = [torch.full((10, n), n) for n in range(1, 13) for _ in range(n * n)]
+    reservoir = filled(stream, 200)
+    assert rows_held(reservoir) < 3 * 200
+    batches = reservoir.draw(200).batches()
+    assert sum(map(len, batches)) == 200
+    assert all((batch == batch.shape[1]).all() for batch in batches)
+
+
+def test_text_stays_with_its_sample():
+    stream = [(own, [str(int(n)) for n in own]) for own in torch.arange(60).split(7)]
+    ((numbers, texts),) = filled(stream, 9).draw(9).batches()
+    assert numbers.tolist() == list(map(int, texts))
 
 
 def test_notes_follow_their_samples_through_collate_and_a_file():
