@@ -4,8 +4,8 @@ from torch import nn
 from fastcl.strategies import DERPlusPlus, OnlineReplay
 
 SMALL = "the same at a capacity of 500"
-# Admitting samples takes time, so the stream's length matters. In the first case, both memories admit
-# a tenth of each batch. In the others, the large one admits a tenth or all, and the small few.
+# Admitting samples takes time, so the stream's length matters. In the first case, both memories
+# admit a tenth of each batch. In the others, the large one admits a tenth or all, the small few.
 STREAMS = (500_000, 5000), (500_000, 500_000), (50_000, 50_000)
 CASES = {
     "cpu": [

@@ -28,6 +28,7 @@ MODULES = (
         "",
         ".cli",
         ".data",
+        ".estimators",
         ".experiments",
         ".experiments.cli",
         ".lightning",
@@ -37,7 +38,7 @@ MODULES = (
     ),
     ".strategies",
 )
-COMMANDS = ("run", "report", "predict", "list", "info")
+COMMANDS = ("run", "report", "predict", "list", "info", "learn", "export")
 REQUIRED = "required"
 PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__")
 
@@ -49,6 +50,7 @@ EXAMPLES = {
     "task_classes": [[0]],
     **dict.fromkeys(("input_size", "hidden_size", "in_features", "units", "memory_size"), 2),
     "capacity": 2,
+    "features": 2,
 }
 # The texts that an argument may be, which no signature shows.
 CHOICES = {
@@ -181,7 +183,9 @@ def _command_line():
     for command in COMMANDS:
         actions = _parser_of(command)._actions[1:]
         positionals = [action for action in actions if not action.option_strings]
-        required = {f"argument {i}": [i, False, REQUIRED] for i, _ in enumerate(positionals)}
+        required = {
+            f"argument {i}": [i, False, REQUIRED] for i, a in enumerate(positionals) if a.required
+        }
         for action in actions:
             if action.required and action.option_strings:
                 required[action.option_strings[0]] = [None, True, REQUIRED]

@@ -14,6 +14,7 @@ from helpers import assert_near
 from strategy_cases import STRATEGIES, make_model
 
 from fastcl.data import DataError
+from fastcl.estimators import load
 from fastcl.experiments import load_model, load_results, run_experiment
 
 STORED = Path(__file__).with_name("stored") / "format-1"
@@ -71,6 +72,25 @@ def test_a_model_answers_as_it_did(gate, expected):
     assert model.class_names == list("abcd")
     probabilities = model.gim.predict_proba(model.inputs(10 + 10 * waves(3, 3, 2)))
     assert_near(probabilities, torch.tensor(expected[gate]), 1e-3)
+    classifier = load(STORED / f"{gate}.pt")
+    assert_near(
+        torch.tensor(classifier.predict_proba(10 + 10 * waves(3, 3, 2))), probabilities, 1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["analytic", "gim-lmn", "features"])
+def test_a_classifier_answers_as_it_did_and_learns_on(name):
+    folder = STORED.with_name("classifier-1")
+    classifier, x = (
+        load(folder / f"{name}.pt"),
+        waves(6, 2) if name == "features" else waves(6, 3, 2),
+    )
+    answers = json.loads((folder / "expected.json").read_text())[name]
+    assert classifier.classes_.tolist() == ["a", "b"]
+    np.testing.assert_allclose(classifier.predict_proba(x), answers[0], atol=1e-3)
+    np.testing.assert_allclose(
+        classifier.partial_fit(x + 3, 6 * ["d"]).novelty(x), answers[1], atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(("folder", "count"), [("format-1", 8), ("format-2", 11)])

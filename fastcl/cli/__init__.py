@@ -17,13 +17,15 @@ __all__ = ["main"]
 
 # Each is a module beside this one, with `add_arguments` and `execute`.
 _COMMANDS = {
+    "learn": "Teach a model the classes of a file, and keep those that it knows.",
+    "predict": "Label the sequences of a file with a saved model.",
+    "export": "Write a saved model as one ONNX file.",
     "run": "Learn a stream of tasks, and compare methods.",
     "report": "Compare finished runs in one page.",
-    "predict": "Label the sequences of a file with a saved GIM.",
     "list": "Show the scenarios, their presets and the methods.",
     "info": "Show which kernels are in use, and why.",
 }
-_EXTRA = ("google_crc32c", "matplotlib", "pooch", "rich", "sklearn")
+_EXTRA = ("google_crc32c", "matplotlib", "pooch", "rich")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -3,85 +3,106 @@
 import argparse
 import math
 import sys
-from collections.abc import Iterator
+import warnings
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
+import numpy as np
 
-from fastcl._checks import checked_device
+from fastcl._checks import SettingError, checked_device
 from fastcl.cli._output import make_room_for, write_out
-from fastcl.data import DataError, Sequences
-from fastcl.data.npz import read_npz_inputs
+from fastcl.cli._reading import add_table_arguments, inputs_for, note, table_options
+from fastcl.data import DataError
+from fastcl.data._labels import label_texts
+from fastcl.data.any_file import read_recordings
 from fastcl.data.spreadsheets import as_csv
 from fastcl.data.storage import write_text
-from fastcl.data.ts import read_ts_inputs
-from fastcl.estimators.saved_model import SavedModel, doubt_of_lengths, load_model
-
-_BATCH = 256
+from fastcl.estimators import load
+from fastcl.estimators.models import GimModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, help="A model-*.pt, or the folder of a run with one.")
-    add("file", type=Path, help="An .npz or .ts file.")
+    add(
+        "model", type=Path, help="A model from `fastcl learn`, or from a run; or that run's folder."
+    )
+    add("file", type=Path, help="The sequences: .csv, .tsv, .txt, .ts or .npz.")
+    add("--novelty", action="store_true", help="Add a column that is high for unknown classes.")
+    add(
+        "--max-novelty", type=float, metavar="X", help="Give no label where the novelty is above X."
+    )
     add("--out", type=Path, metavar="CSV", help="Default: standard output.")
-    add("--device", default="cpu", help="Where to compute, such as cuda:1. Default: cpu.")
+    add("--device", default="cpu", help="Where a GIM computes, such as cuda:1. Default: cpu.")
+    add_table_arguments(parser)
 
 
-def execute(model: Path, file: Path, out: Path | None, device: str) -> None:
-    saved = load_model(model, checked_device(device))
-    make, truth = (read_ts_inputs if file.suffix.lower() == ".ts" else read_npz_inputs)(file)
-    sequences = make(torch.empty(0))
-    features, expected = sequences.frames.shape[1], saved.gim.experts.input_size
-    if features != expected:
-        raise DataError(f"{file}: has {features} features, and the model reads {expected}")
+def execute(
+    model: Path,
+    file: Path,
+    novelty: bool,
+    max_novelty: float | None,
+    out: Path | None,
+    device: str,
+    **flags: Any,
+) -> None:
+    if max_novelty is not None and math.isnan(max_novelty):
+        raise SettingError("--max-novelty must be a number")
+    classifier, place = load(model), checked_device(device)
+    inner = classifier._knowledge.model
+    if isinstance(inner, GimModel):
+        inner.gim.to(place)
+    elif place.type != "cpu":
+        raise SettingError(f"--device applies to GIM, and {model} computes on the CPU")
+    data = read_recordings(file, table_options(classifier, file, flags), is_training=False)
     if out is not None:
         make_room_for(out)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        samples = classifier._checked(inputs_for(classifier, data, file))
+    for text in (*data.notes, *(str(warning.message) for warning in caught or ())):
+        note(text)
 
-    rows = [[index, *row] for index, row in enumerate(_answers(saved, sequences))]
-    table = as_csv([["index", "label", "probability", "task"], *rows])
+    probabilities, novelties = classifier._answer(samples)
+    classes = label_texts("classes", np.array([*classifier.classes_]))
+    has_failed = np.isnan(probabilities).any(1)
+    is_refused = has_failed | (novelties > (math.inf if max_novelty is None else max_novelty))
+
+    def unless_refused(values: Any) -> list[Any]:
+        return [
+            None if refused else value for value, refused in zip(values, is_refused, strict=True)
+        ]
+
+    columns = {"index": [*range(len(samples))], **data.keys}
+    columns["label"] = unless_refused(classes[column] for column in probabilities.argmax(1))
+    columns["probability"] = unless_refused(probabilities.max(1).round(4).tolist())
+    if isinstance(inner, GimModel):
+        columns["task"] = unless_refused(inner.tasks(samples).tolist())
+    if novelty or max_novelty is not None:
+        columns["novelty"] = [float(f"{value:.5g}") for value in novelties]
+    table = as_csv([[*columns], *zip(*columns.values(), strict=True)])
     write_out(table) if out is None else write_text(out, table)
-    if doubt := doubt_of_lengths(sequences.lengths, saved.longest):
-        print(f"Note: {doubt}", file=sys.stderr)
-    if truth:
-        print(_agreement([row[1] for row in rows], truth, saved.class_names), file=sys.stderr)
-    if missing := [row[0] for row in rows if row[1] is None]:
+
+    pairs = [
+        pair for pair in zip(columns["label"], data.labels, strict=True) if pair[1] is not None
+    ]
+    if pairs:
+        print(_agreement(pairs, {*classes}), file=sys.stderr)
+    if has_failed.any():
         raise DataError(
-            f"{file}: {len(missing):,} sequences have no label, since the model diverges on them; "
-            f"the first is {missing[0]}"
+            f"{file}: {has_failed.sum():,} sequences have no label, since the model diverges on "
+            f"them; the first is {has_failed.argmax()}"
         )
 
 
-def _answers(model: SavedModel, sequences: Sequences) -> Iterator[tuple[Any, Any, Any]]:
-    """The label, its probability and the task of each sequence, or None for each."""
-    # Scaled before batching, which would round a large offset to float32.
-    gim, count = model.gim, len(sequences.lengths)
-    scaled = Sequences(model.scaling(sequences.frames), sequences.lengths, torch.zeros(count))
-    for x, lengths, _ in scaled.bounded_batches(_BATCH):
-        x = x.to(gim.classes.device)
-        best, columns = gim.predict_proba(x, lengths).max(1)
-        for p, label, task in zip(
-            best.tolist(), gim.classes[columns], gim.route(x, lengths), strict=True
-        ):
-            yield (
-                (None, None, None)
-                if math.isnan(p)
-                else (model.class_names[label], round(p, 4), int(task))
-            )
-
-
-def _agreement(labels: list[Any], truth: list[str], known: list[str]) -> str:
-    unknown = [label for label in truth if label not in set(known)]
-    if len(unknown) == len(truth):
-        return (
-            f"The file's labels, such as {unknown[0]!r}, are not the model's, so none was compared"
-        )
-    share = fmean(ours == theirs for ours, theirs in zip(labels, truth, strict=True))
+def _agreement(pairs: list[tuple[Any, Any]], known: set[str]) -> str:
+    """Each pair is our label and the file's."""
+    unknown = [label for _, label in pairs if label not in known]
+    if len(unknown) == len(pairs):
+        return f"The file's labels, such as {unknown[0]!r}, are not the model's: none was compared"
+    text = f"{fmean(ours == theirs for ours, theirs in pairs):.1%} of {len(pairs):,} agree"
     hint = (
         f"; the model does not know {len(unknown):,} of those, such as {unknown[0]!r}"
         if unknown
         else ""
     )
-    return f"{share:.1%} of {len(truth):,} agree with the file's labels{hint}"
+    return f"{text} with the file's labels{hint}"

@@ -13,7 +13,7 @@ from fastcl.experiments.scenarios import OWN_KINDS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("scenario", help="A name from `fastcl list`, or the path of an .npz or .ts file.")
+    add("scenario", help="A name from `fastcl list`, or the path of your own file.")
     add(
         "--method",
         dest="methods",

@@ -20,10 +20,9 @@ _KNOWN = re.compile(r"(x|y|len)(_train|_test)?|class_names")
 _LIKE_A_SPLIT = re.compile(r".*(test|val|len).*")
 _OTHER_FORMATS = {
     ".arff": "an ARFF file",
-    ".csv": "a CSV table",
     ".npy": "a single NumPy array",
-    ".tsv": "a TSV table",
-    ".txt": "a text file",
+    ".xls": "a spreadsheet",
+    ".xlsx": "a spreadsheet",
 }
 
 
@@ -59,11 +58,17 @@ def holds_images(path: AnyPath) -> bool:
     return any(arrays[name].ndim == 4 for name in ("x", "x_train") if name in arrays)
 
 
-def read_npz_inputs(path: AnyPath) -> Unnumbered[Sequences]:
-    """The sequences to classify, `x` or else `x_test`, and their labels if the file has any."""
+def splits_in(path: AnyPath) -> set[str]:
+    """The endings of its arrays `x`."""
+    with reading(path):
+        return {name[1:] for name in _read_arrays(path)[0] if name.startswith("x")}
+
+
+def read_npz_inputs(path: AnyPath, suffixes: tuple[str, ...]) -> Unnumbered[Sequences]:
+    """The sequences of the first of these splits that is there, and their labels if any."""
     with reading(path):
         arrays, names = _read_arrays(path)
-        for suffix in ("", "_test", "_train"):
+        for suffix in suffixes:
             if f"x{suffix}" in arrays:
                 make, labels = sequences_in(arrays, suffix)
                 if "class_names" in arrays:
@@ -104,9 +109,7 @@ def _read_arrays(path: AnyPath) -> tuple[dict[str, Array], list[str]]:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         if kind := _OTHER_FORMATS.get(Path(path).suffix.lower()):
-            raise DataError(
-                f"is {kind}, which fastcl cannot read; convert it to .npz or .ts"
-            ) from None
+            raise DataError(f"is {kind}; fastcl reads .npz, .ts, .csv, .tsv and .txt") from None
         raise DataError("not an .npz archive, or a truncated one") from None
 
     arrays: dict[str, Array] = {}

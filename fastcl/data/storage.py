@@ -43,8 +43,12 @@ def save_tensors(path: Path, kind: str, version: int, content: Mapping[str, Any]
         torch.save({"kind": kind, "format": version, **content}, file)
 
 
-def load_tensors(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Loads tensors and plain values only, so that no code in the file can run."""
+def load_tensors(path: Path, kind: str, version: int, **others: int | None) -> dict[str, Any]:
+    """Loads tensors and plain values only, so that no code in the file can run.
+
+    `others` are further kinds that will do, each with its latest format if that matters.
+    """
+    versions = {kind: version, **others}
     with reading(path), open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -56,9 +60,10 @@ def load_tensors(path: Path, kind: str, version: int) -> dict[str, Any]:
             raise
         except Exception:  # A damaged archive or pickle can raise nearly anything.
             content = None
-        if not isinstance(content, dict) or content.get("kind") != kind:
+        if not isinstance(content, dict) or content.get("kind") not in [*versions]:
             raise DataError(f"is not a {kind} of fastcl, or a damaged one")
-        check_format(content, version)
+        if latest := versions[content["kind"]]:
+            check_format(content, latest)
     return content
 
 

@@ -1,6 +1,6 @@
 """Reads the `.ts` format of the UEA and UCR time-series archives."""
 
-import codecs
+import dataclasses
 import re
 from functools import partial
 from pathlib import Path
@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastcl.data._files import LARGEST_ARRAY, AnyPath, check_size, reading
+from fastcl.data._files import AnyPath, reading
 from fastcl.data._labels import Array, Unnumbered, label_text, labelled
+from fastcl.data._text import notes_on_gaps, read_text, without_gaps
 from fastcl.data.samples import DataError, LabelledData
 from fastcl.data.sequences import Sequences
 
@@ -19,22 +20,23 @@ _COUNTS = ("dimensions", "serieslength")
 
 def read_ts(path: AnyPath) -> LabelledData[Sequences]:
     """Reads `NAME_TRAIN.ts` with `NAME_TEST.ts` beside it, given either, or one file alone."""
-    train_path, test_path = _pair(Path(path))
-    train = _read_labelled(train_path)
+    train_path, test_path = split_files(Path(path))
+    train, gaps = _read_labelled(train_path)
     if test_path is None:
-        return labelled(train, None)
-    make_test, labels = _read_labelled(test_path)
-    with reading(test_path):
-        spelling = _Spelling(train[1])
-        data = labelled(train, (make_test, [spelling.get(label) or label for label in labels]))
-        widths = data.train.frames.shape[1], data.test.frames.shape[1]
-        if widths[0] != widths[1]:
-            raise DataError(f"has {widths[1]} dimensions but {train_path.name} has {widths[0]}")
-    return data
+        data = labelled(train, None)
+    else:
+        (make_test, labels), test_gaps = _read_labelled(test_path)
+        with reading(test_path):
+            spelling, gaps = _Spelling(train[1]), gaps + test_gaps
+            data = labelled(train, (make_test, [spelling.get(label) or label for label in labels]))
+            widths = data.train.frames.shape[1], data.test.frames.shape[1]
+            if widths[0] != widths[1]:
+                raise DataError(f"has {widths[1]} dimensions but {train_path.name} has {widths[0]}")
+    return dataclasses.replace(data, notes=(*data.notes, *notes_on_gaps(gaps)))
 
 
-def read_ts_inputs(path: AnyPath) -> Unnumbered[Sequences]:
-    """The sequences of one file, and their labels if it has any."""
+def read_ts_inputs(path: AnyPath) -> tuple[Unnumbered[Sequences], int]:
+    """The sequences of one file, their labels if it has any, and the count of its gaps."""
     with reading(path):
         lines = _content_lines(Path(path))
         header, rows = _Header(), []
@@ -50,22 +52,24 @@ def read_ts_inputs(path: AnyPath) -> Unnumbered[Sequences]:
             )
     frames = torch.from_numpy(np.concatenate([series for series, _ in rows]))
     lengths = torch.tensor([len(series) for series, _ in rows])
-    return partial(Sequences, frames, lengths), [label for _, label in rows if label is not None]
+    labels = [label for _, label in rows if label is not None]
+    return (partial(Sequences, frames, lengths), labels), header.gaps
 
 
-def _read_labelled(path: Path) -> Unnumbered[Sequences]:
-    make, labels = read_ts_inputs(path)
+def _read_labelled(path: Path) -> tuple[Unnumbered[Sequences], int]:
+    (make, labels), gaps = read_ts_inputs(path)
     if not labels:
         raise DataError(f"{path}: has no class labels; it needs a line @classLabel true ...")
-    return make, labels
+    return (make, labels), gaps
 
 
-def _pair(path: Path) -> tuple[Path, Path | None]:
-    match = re.fullmatch(r"(.*)(train|test)\.ts", path.name, re.IGNORECASE)
+def split_files(path: Path) -> tuple[Path, Path | None]:
+    """The training and the test file, if `path` is one of a pair named for them."""
+    match = re.fullmatch(r"(.*)(train|test)(\.\w+)", path.name, re.IGNORECASE)
     if not match or not path.is_file():
         return path, None
     is_train = match[2].lower() == "train"
-    wanted = f"{match[1]}{'test' if is_train else 'train'}.ts".lower()
+    wanted = f"{match[1]}{'test' if is_train else 'train'}{match[3]}".lower()
     others = sorted(other for other in path.parent.iterdir() if other.name.lower() == wanted)
     if len(others) > 1:
         raise DataError(f"{path}: both {others[0].name} and {others[1].name} lie beside it")
@@ -76,13 +80,7 @@ def _pair(path: Path) -> tuple[Path, Path | None]:
 
 def _content_lines(path: Path) -> list[tuple[int, str]]:
     """The numbered lines that are neither blank nor comments."""
-    check_size("the file", path.stat().st_size, LARGEST_ARRAY)
-    content = path.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")
+    text = read_text(path)
     lines = enumerate((line.strip(" \t\xa0\x1a") for line in re.split(r"\r\n|\r|\n", text)), 1)
     return [(number, line) for number, line in lines if line and line[0] not in "#%"]
 
@@ -107,7 +105,7 @@ class _Header:
     """The lines that start with @, and the rules that they set for each row."""
 
     def __init__(self) -> None:
-        self.is_complete = False
+        self.is_complete, self.gaps = False, 0
         self._flags: dict[str, bool] = {}
         self._counts: dict[str, int] = {}
         self._classes: _Spelling | None = None
@@ -162,7 +160,12 @@ class _Header:
             self._counts.setdefault("serieslength", length)
         if length != self._counts.get("serieslength", length):
             raise DataError(f"has {length} steps, not {self._counts['serieslength']}")
-        return _without_padding(np.stack(columns, 1)), label
+        series = np.stack(columns, 1)
+        if (infinite := np.isinf(series).any(1)).any():
+            raise DataError(f"has an infinite value at step {infinite.argmax() + 1}")
+        series, gaps = without_gaps(series)
+        self.gaps += gaps
+        return series, label
 
     def _label(self, written: str, is_alone: bool) -> str:
         if is_alone or not written or (self._classes is None and "," in written):
@@ -188,12 +191,3 @@ def _stamped_values(text: str) -> Array:
     if not all(pair.count(",") == 1 for pair in pairs):
         raise DataError(f"expected (time,value) pairs, got {text.strip()!r:.40}")
     return _values(",".join(pair.partition(",")[2] for pair in pairs))
-
-
-def _without_padding(series: Array) -> Array:
-    """The archives pad short series with steps in which every value is missing."""
-    present = np.flatnonzero(~np.isnan(series).all(1))
-    series = series[: present[-1] + 1] if len(present) else series
-    if not (finite := np.isfinite(series).all(1)).all():
-        raise DataError(f"has a missing or infinite value at step {finite.argmin() + 1}")
-    return series

@@ -1,12 +1,22 @@
-"""Builds a GIM, and readies it for each task, as a recipe says."""
+"""Builds a GIM, and teaches it each task, as a recipe says."""
 
 import dataclasses
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 
+import torch
 from torch.optim import Optimizer
 
+from fastcl._checks import SettingError
+from fastcl.data import Sequences
 from fastcl.estimators.linear_memory import start_memory
-from fastcl.estimators.optimizer import make_optimizer
+from fastcl.estimators.optimizer import (
+    check_dropped_steps,
+    make_optimizer,
+    minimise,
+    scheduled,
+    was_dropped,
+)
 from fastcl.estimators.recipe import TrainingRecipe
 from fastcl.nn import GIM
 
@@ -42,3 +52,33 @@ def start_task(
     )
     parts = (gim.experts, recipe), (gim.gate, for_gate)
     return [make_optimizer(part, own, length) for part, own in parts if list(part.parameters())]
+
+
+def learn_task(
+    gim: GIM,
+    samples: Sequences,
+    recipe: TrainingRecipe,
+    generator: torch.Generator,
+    on_progress: Callable[[float], None],
+) -> None:
+    """The whole of one task, on scaled samples. An experiment takes the same steps, and scores."""
+    length = float(samples.lengths.double().mean())
+    steps, dropped = recipe.steps_for(len(samples), length, lambda: (len(samples), length)), 0
+    optimizers = start_task(gim, samples.labels.unique().tolist(), recipe, length)
+    batches = samples.shuffled_batches(recipe.batch_size_for(length), generator)
+    with torch.enable_grad():
+        for step in scheduled(optimizers, recipe, steps):
+            x, lengths, y = next(batches)
+            minimise(gim(x, y, lengths=lengths), gim, optimizers)
+            dropped += was_dropped(optimizers)
+            on_progress((step + 1) / steps)
+    check_dropped_steps(dropped, steps)
+    if not all(value.isfinite().all() for value in gim.parameters()):
+        raise SettingError("training diverged")
+    if dropped:
+        message = (
+            f"{dropped:,} of {steps:,} steps were dropped, since their gradients were not finite"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    gim.zero_grad()
+    gim.end_task(list(samples.bounded_batches(128)))

@@ -3,7 +3,9 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,14 +64,28 @@ def doubt_of_lengths(lengths: Tensor, longest: int | None) -> str:
 
 def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> SavedModel:
     """Reads a `model-*.pt`, given the file or the folder of a run that saved just one."""
-    path = Path(path)
-    if path.is_dir():
-        found = sorted(path.glob("model-*.pt"))
-        if len(found) != 1:
-            names = ", ".join(model.name for model in found) or "none: only GIM runs save one"
-            raise DataError(f"{path}: name one model; it holds {names}")
-        path = found[0]
-    content = load_tensors(path, "model", MODEL_FORMAT)
+    file = model_file(Path(path))
+    content = load_tensors(file, "model", MODEL_FORMAT, classifier=None)
+    if content["kind"] != "model":
+        raise DataError(f"{file}: is a classifier; open it with fastcl.estimators.load")
+    return saved_model_of(content, file, device)
+
+
+def model_file(path: Path) -> Path:
+    """A run's folder stands for its one GIM, or with none, for its one analytic classifier."""
+    if not path.is_dir():
+        return path
+    every = sorted(path.glob("model-*.pt"))
+    found = [file for file in every if not file.name.startswith("model-analytic-")] or every
+    if len(found) != 1:
+        names = ", ".join(file.name for file in every) or "none: only GIM and analytic save one"
+        raise DataError(f"{path}: name one model; it holds {names}")
+    return found[0]
+
+
+def saved_model_of(
+    content: Mapping[str, Any], path: Path, device: str | torch.device
+) -> SavedModel:
     try:
         gim = GIM(**content["arguments"])
         gim.load_state_dict(content["state"])

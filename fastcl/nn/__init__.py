@@ -9,6 +9,7 @@ from fastcl.nn.kaf import KAF
 from fastcl.nn.lmn import LMN
 from fastcl.nn.lstm import LSTM
 from fastcl.nn.progressive import ProgressiveRNN
+from fastcl.nn.ridge import RidgeHead
 
 __all__ = [
     "GIM",
@@ -20,5 +21,6 @@ __all__ = [
     "LSTMAutoencoder",
     "MultiHeadClassifier",
     "ProgressiveRNN",
+    "RidgeHead",
     "TaskMask",
 ]

@@ -1,13 +1,13 @@
 """Picks a task for a sequence with a ridge classifier on random features."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import pad
 
 from fastcl._checks import check_per_sample, check_sequences, checked_count
 from fastcl._outliers import without_glitches
@@ -18,13 +18,12 @@ from fastcl.nn._growing import GrowingModule
 from fastcl.nn._moments import moments, usual_range_over
 from fastcl.nn._reservoir import RandomFeatures, random_weights
 from fastcl.nn.gate import Batches, Gate
+from fastcl.nn.ridge import RidgeHead
 from fastcl.ops._lengths import checked_lengths, real_steps
+from fastcl.ops._library import is_eager
 
-_RIDGE = 0.005  # Features have unit length, so this suits any number of samples.
-_ROUNDING = 1e-5  # More ridge, as a share of the diagonal, to outweigh the sums' rounding.
 _SHARPNESS = 12.0  # From scores, which aim at 0 or 1, to log-odds.
 _DOUBT = 0.3  # An expert trained on little data is often sure and wrong; this limits its veto.
-_ROWS_AT_ONCE = 1024
 
 
 class AnalyticGate(Gate, GrowingModule):
@@ -84,19 +83,13 @@ class AnalyticGate(Gate, GrowingModule):
             features = RandomFeatures(state, self._placement.device)
             gram, sums = ranks.together(lambda: self._sums(features, batches, class_count))
         gram, sums = (ranks.add_up(value).cpu() for value in (gram, sums))
-        if not gram.trace():
+        if not gram.any():
             raise ValueError("loader yielded no samples; pass the task's data, in a fresh iterator")
 
-        lower = torch.ones_like(gram, dtype=torch.bool).tril()
-        state["gram"] = (state["gram"] + gram[lower]).float()
+        state["gram"] = (state["gram"] + gram).float()
         state[f"class_sums_{len(self.class_counts)}"] = sums.float()
         counts = [*self.class_counts, class_count]
-        gram[lower] = state["gram"].double()  # The factorisation reads only this triangle.
-        gram.diagonal().add_(_RIDGE + _ROUNDING * gram.diagonal().mean())
-        all_sums = _joined(state, "class_sums", len(counts)).double()
-        weight = ranks.gather(torch.cholesky_solve(all_sums, torch.linalg.cholesky(gram)).float())[
-            0
-        ]
+        weight = ranks.gather(self._head(state, len(counts)).weight.float())[0]
         for task, part in enumerate(weight.split(counts, 1)):
             state[f"weight_{task}"] = part.clone(memory_format=torch.contiguous_format)
         self._state, self.class_counts, self._ready = state, counts, None
@@ -107,10 +100,13 @@ class AnalyticGate(Gate, GrowingModule):
         if not self.class_counts:
             raise RuntimeError("the gate has learned no task yet")
         device = self._placement.device
-        if self._ready is None or self._ready[0].device != device:
+        ready = self._ready
+        if ready is None or ready[0].device != device:
             weight = _joined(self._state, "weight", len(self.class_counts))
-            self._ready = RandomFeatures(self._state, device), weight.to(device, torch.float32)
-        features, weight = self._ready
+            ready = RandomFeatures(self._state, device), weight.to(device, torch.float32)
+        if is_eager():  # A tracer's tensors must not outlive it.
+            self._ready = ready
+        features, weight = ready
         lengths = self._checked(x, lengths)
         with without_autocast(device):
             return features.expand(by_length(features.pool, x, lengths)) @ weight
@@ -126,15 +122,17 @@ class AnalyticGate(Gate, GrowingModule):
         if labels is None:
             return super().novelty(x, lengths)
         check_per_sample("labels", labels, sum(self.class_counts))
-        scores = _by_label(self.scores(x, lengths), labels.unique(return_inverse=True)[1])
-        errors = _distances(scores, scores.amax(1, keepdim=True))[:, 0]
+        scores = self.scores(x, lengths)
+        firsts = (labels[:, None] == labels).int().argmax(1).to(scores.device)
+        scores = _by_label(scores, firsts)
+        errors = distances_to(scores, scores[:, firsts].amax(1, keepdim=True))[:, 0]
         return narrowed(errors.masked_fill(errors.isnan(), math.inf), self._placement.dtype)
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The squared distance from the scores to the nearest ideal ones of each task, [B, N]."""
         scores = self.scores(x, lengths)
         best = torch.stack([part.amax(1) for part in scores.split(self.class_counts, 1)], 1)
-        return narrowed(_distances(scores, best), self._placement.dtype)
+        return narrowed(distances_to(scores, best), self._placement.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, units={self.units}, features={self.features}"
@@ -170,7 +168,7 @@ class AnalyticGate(Gate, GrowingModule):
     def _checked(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         check_sequences(x, self.input_size, self._placement)
         lengths = checked_lengths(lengths, x)
-        return torch.full((len(x),), x.shape[1], device=x.device) if lengths is None else lengths
+        return torch.full(x.shape[:1], x.shape[1], device=x.device) if lengths is None else lengths
 
     def _read(self, batches: Batches) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for x, given, y in batches:
@@ -209,20 +207,22 @@ class AnalyticGate(Gate, GrowingModule):
         self, features: RandomFeatures, batches: Batches, class_count: int
     ) -> tuple[Tensor, Tensor]:
         """Of each sample's features times themselves, and times its one-hot class."""
-        gram = torch.zeros(
-            self.features, self.features, dtype=torch.float64, device=features.device
-        )
-        sums = gram.new_zeros(self.features, class_count)
-        pooled = (
-            (by_length(features.pool, x, lengths), y) for x, lengths, y in self._read(batches)
-        )
-        for rows, y in _regrouped(pooled):
+        head = RidgeHead(self.features)
+        for x, lengths, y in self._read(batches):
             if not ((y >= 0) & (y < class_count)).all():
                 raise ValueError(f"y must be in 0..{class_count - 1}, got {y.unique().tolist()}")
-            values = features.expand(rows).double()
-            gram += values.T @ values
-            sums += values.T @ one_hot(y, class_count).double()
-        return gram, sums
+            head.add(features.expand(by_length(features.pool, x, lengths)), y)
+        gram, sums = head._totals()
+        return gram.to(features.device), pad(sums, (0, class_count - sums.shape[1])).to(
+            features.device
+        )
+
+    def _head(self, state: Mapping[str, Tensor], task_count: int) -> RidgeHead:
+        """With a column for each class of each task. The gate keeps no counts, so they are 1."""
+        head, sums = RidgeHead(self.features), _joined(state, "class_sums", task_count)
+        counts = torch.ones(sums.shape[1], dtype=torch.int64, device="cpu")
+        head.set_extra_state({"gram": state["gram"], "sums": sums, "counts": counts})
+        return head
 
     def _empty_copy(self) -> "AnalyticGate":
         return AnalyticGate(self.input_size, self.units, self.features)
@@ -250,27 +250,13 @@ class AnalyticGate(Gate, GrowingModule):
 
 def _by_label(scores: Tensor, labels: Tensor) -> Tensor:
     """Ridge regression is linear in its targets, so the sum is what one column would have given."""
-    labels = labels.to(scores.device)
-    return scores.new_zeros(len(scores), int(labels.max()) + 1).index_add_(1, labels, scores)
+    return torch.zeros_like(scores).index_add_(1, labels, scores)
 
 
-def _distances(scores: Tensor, chosen: Tensor) -> Tensor:
+def distances_to(scores: Tensor, chosen: Tensor) -> Tensor:
     """Squared, to the one-hot scores of each `chosen` column."""
     return (scores.square().sum(1, keepdim=True) - 2 * chosen + 1).clamp(min=0)
 
 
 def _joined(state: Mapping[str, Tensor], name: str, task_count: int) -> Tensor:
     return torch.cat([state[f"{name}_{task}"] for task in range(task_count)], 1)
-
-
-def _regrouped(parts: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Joins small batches, since adding to the Gram matrix costs much the same for any size."""
-    rows, labels, count = [], [], 0
-    for pooled, y in parts:
-        rows.append(pooled)
-        labels.append(y)
-        if (count := count + len(y)) >= _ROWS_AT_ONCE:
-            yield torch.cat(rows), torch.cat(labels)
-            rows, labels, count = [], [], 0
-    if count:
-        yield torch.cat(rows), torch.cat(labels)

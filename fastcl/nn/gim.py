@@ -70,6 +70,7 @@ class GIM(GrowingModule):
             else AutoencoderGate()
         )
         self.orthogonality = checked_non_negative("orthogonality", orthogonality)
+        self._labels: list[int] = []  # of every expert's outputs, as numbers that a tracer can read
 
     @property
     def task_count(self) -> int:
@@ -83,7 +84,7 @@ class GIM(GrowingModule):
     @property
     def classes(self) -> Tensor:
         """The labels of all tasks, sorted, each once."""
-        return torch.cat([self._placement.long(), *self.task_classes]).unique()
+        return self._placement.new_tensor(sorted({*self._labels}), dtype=torch.int64)
 
     def arguments(self) -> dict[str, Any]:
         """Plain values, such that `GIM(**arguments)` can load this model's `state_dict`."""
@@ -108,7 +109,7 @@ class GIM(GrowingModule):
     def forward(self, x: Tensor, y: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The training loss: the newest expert's cross-entropy, plus any autoencoder's error."""
         logits = self.experts(x, lengths)
-        positions, known = self._positions_of(y, len(x))
+        positions, known = self._positions_of(y, x.shape[0])
         # Where labels cannot be read without a stall, a foreign one shows as a NaN loss.
         losses = cross_entropy(logits, positions, reduction="none")
         loss = losses.masked_fill(~known, math.nan).mean() + self.gate.loss(x, lengths)
@@ -205,8 +206,8 @@ class GIM(GrowingModule):
         """The labels, and which of them are real."""
         if task is None and groups is None:
             self._check_can_route()
-            are_distinct = len(self.classes) == sum(map(len, self.task_classes))
-            if not (self.gate.defers_to_one_expert and are_distinct):
+            are_distinct = len({*self._labels}) == len(self._labels)
+            if not (self.gate.defers_to_one_expert and are_distinct and is_eager()):
                 best, columns = self.predict_proba(x, lengths).max(1)
                 return self.classes[columns], ~best.isnan()
 
@@ -222,12 +223,27 @@ class GIM(GrowingModule):
         return answers[:, 0].contiguous(), answers[:, 1].bool()
 
     def _probabilities(self, evidence: Tensor, outputs: list[Tensor]) -> Tensor:
-        classes, columns = torch.cat(self.task_classes).unique(return_inverse=True)
-        experts = [widened(logits).log_softmax(1) for logits in outputs]
-        repeated = columns if len(classes) < len(columns) else None
-        joint = torch.cat(self.gate._weigh(evidence, experts, repeated), 1).softmax(1)
-        result = joint.new_zeros(len(joint), len(classes)).index_add_(1, columns, joint)
+        joint = self._log_odds(evidence, outputs).softmax(1)
+        result = joint.new_zeros(joint.shape[0], len({*self._labels})).index_add_(
+            1, self._columns(), joint
+        )
         return narrowed(result, self._placement.dtype)
+
+    def _log_odds(self, evidence: Tensor, outputs: list[Tensor]) -> Tensor:
+        """Of each output of each expert."""
+        experts = [widened(logits).log_softmax(1) for logits in outputs]
+        repeated = self._columns() if len({*self._labels}) < len(self._labels) else None
+        return torch.cat(self.gate._weigh(evidence, experts, repeated), 1)
+
+    def _columns(self) -> Tensor:
+        """The place among `classes` of each output of each expert."""
+        places = {label: place for place, label in enumerate(sorted({*self._labels}))}
+        return self._placement.new_tensor([places[own] for own in self._labels], dtype=torch.int64)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_labels" not in state:  # 0.1.0 pickled it without them.
+            self._labels = [label for own in self.task_classes for label in own.tolist()]
 
     def _batches_of(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor | None, Any]]:
         for batch in loader:
@@ -253,6 +269,7 @@ class GIM(GrowingModule):
         self.gate.add_task(self.experts.input_size, self.gate_size, self._placement)
         self.experts.add_task(len(labels))
         self.register_buffer(f"classes_{self.task_count - 1}", buffer)
+        self._labels = [*self._labels, *labels]
 
     def _tasks_for(
         self, x: Tensor, lengths: Tensor | None, task: int | Tensor | None, groups: Tensor | None
@@ -286,6 +303,9 @@ class GIM(GrowingModule):
     def _grow_to(self, state: Mapping[str, Any]) -> None:
         while (key := f"classes_{self.task_count}") in state:
             self._add_task(checked_labels("classes", state[key].tolist()))
+        keys = [f"classes_{task}" for task in range(self.task_count)]
+        if all(key in state for key in keys):
+            self._labels = [label for key in keys for label in state[key].tolist()]
         self.gate._grow_to({key.removeprefix("gate."): value for key, value in state.items()})
 
 

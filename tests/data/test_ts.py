@@ -59,6 +59,12 @@ def test_encodings(tmp_path, encoding):
     assert_is_clean(read_ts(path), ["Dog", "chèvre"])
 
 
+def test_a_gap_is_interpolated_with_a_note(tmp_path):
+    data = read_ts(write_pair(tmp_path, test=CLEAN.replace("1,2,3", "1,?,3")))
+    assert data.test.frames[:3, 0].tolist() == [1, 2, 3]
+    assert data.notes == ("1 missing values were interpolated from their neighbours.",)
+
+
 def test_either_file_finds_the_other_in_any_case(tmp_path):
     write_pair(tmp_path, test=CLEAN.upper(), names=("p_train.TS", "P_Test.ts"))
     assert_is_clean(read_ts(tmp_path / "P_Test.ts"))
@@ -93,8 +99,8 @@ def test_a_lone_file_gets_a_stratified_split(tmp_path):
         (CLEAN.replace(":7,8", ""), "line 10: has 1 dimensions, not 2"),
         (CLEAN.replace("5,6", "5"), r"line 9: its dimensions differ in length: \[2, 3\]"),
         (CLEAN.replace("Length false", "Length true"), "line 10: has 2 steps, not 3"),
-        (CLEAN.replace("2,3", "?,3"), "line 9: has a missing or infinite value at step 2"),
-        (CLEAN.replace("5,6", "5,inf"), "line 9: has a missing or infinite value at step 3"),
+        (CLEAN.replace("4,5,6", "?,?,?"), "line 9: has no value for dimension 2"),
+        (CLEAN.replace("5,6", "5,inf"), "line 9: has an infinite value at step 3"),
         (CLEAN.replace("1,2,3", "1;2;3"), "line 9: expected numbers between commas"),
         (CLEAN.replace("@data", "@targetLabel true\n@data"), "regression"),
         (CLEAN.replace("Stamps false", "Stamps no"), "line 3: @timestamps must be true or false"),

@@ -58,7 +58,7 @@ def command(*arguments, variables=(), **options):
             {"class_names": ["ant", "elk"]},
             "50.0% of 20 agree.*not know 10 of those, such as 'elk'",
         ),
-        ([4, 5], {}, "such as '4', are not the model's, so none was compared"),
+        ([4, 5], {}, "such as '4', are not the model's: none was compared"),
     ],
 )
 def test_predict_compares_names_with_names(model, capsys, labels, arrays, said):

@@ -1,5 +1,9 @@
 """The analytic gate as a classifier by itself, with no experts."""
 
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +34,21 @@ class AnalyticLearner(Learner):
 
     def can_predict(self, index: int) -> bool:
         return index < len(self.model.class_counts)
+
+    def save_model(self, path: Path) -> None:
+        from fastcl.estimators import SequenceClassifier  # These import scikit-learn.
+        from fastcl.estimators.base import Knowledge
+        from fastcl.estimators.models import ReservoirModel
+
+        stream, names = self.stream, np.array(self.stream.class_names)
+        labels = torch.tensor([label for task in stream.tasks for label in task.classes])
+        counts = torch.cat([task.train.labels for task in stream.tasks]).bincount(
+            minlength=len(names)
+        )
+        scaling: Any = stream.scaling
+        model = ReservoirModel.of_gate(self.model, scaling, labels, counts)
+        known = Knowledge(model, names, counts.numpy(), counts.numpy() > 0, 0, stream.longest)
+        SequenceClassifier._knowing(known, features=self.model.features).save(path)
 
     def hits(self, batch: Batch, task: int | None) -> Tensor:
         x, lengths, y = batch

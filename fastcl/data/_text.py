@@ -1,0 +1,44 @@
+"""What the readers of text files share: decoding, and the gaps in a series."""
+
+from pathlib import Path
+
+import numpy as np
+from bs4 import UnicodeDammit
+
+from fastcl.data._files import LARGEST_ARRAY, check_size
+from fastcl.data._labels import Array
+from fastcl.data.samples import DataError
+
+
+def read_text(path: Path) -> str:
+    """A byte-order mark decides; without one it is UTF-8, or failing that Windows-1252."""
+    check_size("the file", path.stat().st_size, LARGEST_ARRAY)
+    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+
+
+def without_gaps(series: Array, channels: list[str] | None = None) -> tuple[Array, int]:
+    """`series` [T, D] with each NaN interpolated, and how many those were.
+
+    Steps at the end in which every value is missing are padding, as in the UCR archive.
+    """
+    missing = np.isnan(series)
+    if not missing.any():
+        return series, 0
+    if (empty := np.flatnonzero(missing.all(0))).size:
+        name = (
+            f"dimension {empty[0] + 1}"
+            if channels is None
+            else f"the channel {channels[empty[0]]!r}"
+        )
+        raise DataError(f"has no value for {name}")
+    end = np.flatnonzero(~missing.all(1))[-1] + 1
+    steps, series, missing = np.arange(end), series[:end], missing[:end]
+    columns = zip(series.T, missing.T, strict=True)
+    filled = [
+        np.where(gaps, np.interp(steps, steps[~gaps], own[~gaps]), own) for own, gaps in columns
+    ]
+    return np.stack(filled, 1), int(missing.sum())
+
+
+def notes_on_gaps(count: int) -> tuple[str, ...]:
+    return (f"{count:,} missing values were interpolated from their neighbours.",) if count else ()

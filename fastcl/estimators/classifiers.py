@@ -1,0 +1,205 @@
+"""The two classifiers, and how they are loaded."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils.validation import validate_data
+
+from fastcl._checks import check_choice, checked_count
+from fastcl.data import DataError, Scaling, Sequences
+from fastcl.data._files import one_line
+from fastcl.data.storage import load_tensors
+from fastcl.estimators._inputs import plain, sequences_of, vectors_of
+from fastcl.estimators.base import CLASSIFIER_FORMAT, Classifier, Knowledge
+from fastcl.estimators.gim_training import make_gim
+from fastcl.estimators.models import GimModel, Model, ReservoirModel, VectorModel
+from fastcl.estimators.recipe import TrainingRecipe
+from fastcl.estimators.saved_model import (
+    MODEL_FORMAT,
+    SavedModel,
+    doubt_of_lengths,
+    model_file,
+    saved_model_of,
+)
+from fastcl.nn.gim import GATES
+
+METHODS = "analytic", "gim-lmn", "gim-lstm"
+
+
+class SequenceClassifier(Classifier):
+    """Classifies sequences, and goes on learning new classes without their old samples.
+
+    `X` is `[N, T, D]`, `[N, T]`, or a list of `[T, D]` of any lengths, from NumPy, torch or pandas.
+    Data frames in a list are matched by their column names. Labels are numbers or text.
+
+    Args:
+        method: `"analytic"` is a ridge head on random features. After its first call, it gives one
+            model however the samples are ordered or split. `"gim-lmn"` and `"gim-lstm"` train one
+            expert of Gated Incremental Memories on each call, as `fastcl run` does.
+        channels_first: Whether `X` is `[N, D, T]`, or a list of `[D, T]`.
+        features: The random features of `"analytic"`, or of GIM's analytic gate.
+        gate: GIM's gate, `"autoencoder"` or `"analytic"`.
+        hidden_size: The units of each of GIM's experts.
+        steps: GIM's optimizer steps on each call. By default they follow the data's size.
+        random_state: Seeds the random features and the training.
+        verbose: Whether to show a progress bar.
+
+    Attributes:
+        classes_: The labels that it predicts, sorted.
+        class_count_: The samples that it has learned of each. A GIM from `fastcl run` starts at 0.
+        n_features_in_, feature_names_in_: The number of channels, and any names.
+
+    Example:
+        >>> wave = np.sin(np.arange(30) * np.array([[0.2], [0.9], [2.0]]))
+        >>> clf = SequenceClassifier(random_state=0).partial_fit(wave[:2], ["slow", "brisk"])
+        >>> clf.partial_fit(wave[2:], ["fast"]).predict(wave).tolist()
+        ['slow', 'brisk', 'fast']
+    """
+
+    _models: ClassVar[Mapping[str, Any]] = {"reservoir": ReservoirModel, "gim": GimModel}
+
+    def __init__(
+        self,
+        method: str = "analytic",
+        *,
+        channels_first: bool = False,
+        features: int = TrainingRecipe.gate_features,
+        gate: str = TrainingRecipe.gate,
+        hidden_size: int = TrainingRecipe.hidden_size,
+        steps: int | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self.method, self.channels_first, self.features = method, channels_first, features
+        self.gate, self.hidden_size, self.steps = gate, hidden_size, steps
+        self.random_state, self.verbose = random_state, verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        return tags
+
+    def _read(self, X: Any, is_first: bool) -> Sequences:
+        known = None if is_first else getattr(self, "feature_names_in_", None)
+        samples, names = sequences_of(X, self.channels_first, known)
+        width = samples.frames.shape[1]
+        if is_first:
+            self.n_features_in_ = width
+            self.__dict__.pop("feature_names_in_", None)
+            if names is not None:
+                self.feature_names_in_ = np.array(names, object)
+        elif width != self.n_features_in_:
+            raise ValueError(
+                f"X has {width} channels, and the model reads {self.n_features_in_}; "
+                f"each sequence must be {'[D, T]' if self.channels_first else '[T, D]'}"
+            )
+        return dataclasses.replace(samples, frames=samples.frames[:, self._channel_order()])
+
+    def _checked(self, X: Any) -> Sequences:
+        samples = super()._checked(X)
+        if doubt := doubt_of_lengths(samples.lengths, self._knowledge.longest):
+            warnings.warn(doubt, RuntimeWarning, stacklevel=3)
+        return samples
+
+    def _channel_order(self) -> list[int]:
+        """By name, so that the order of a table's columns changes nothing."""
+        names = getattr(self, "feature_names_in_", self.n_features_in_ * [""])
+        return sorted(range(len(names)), key=lambda index: names[index].casefold())
+
+    def _with(self, samples: Sequences, y: Any, known: Knowledge | None) -> Knowledge:
+        if known is not None and isinstance(model := known.model, GimModel):
+            known = dataclasses.replace(
+                known, model=dataclasses.replace(model, recipe=self._recipe())
+            )
+        if known is not None and self.method != (learned := _method_of(known.model)):
+            raise ValueError(
+                f"the model has the method {learned}, not {self.method}; fit starts afresh"
+            )
+        return super()._with(samples, y, known)
+
+    def _start(self, samples: Sequences) -> Model:
+        check_choice("method", self.method, METHODS)
+        recipe = self._recipe()
+        if self.method == "analytic":
+            return ReservoirModel.fitted_to(samples, recipe.gate_features)
+        gim = make_gim(self.n_features_in_, self.method.removeprefix("gim-"), recipe)
+        return GimModel(Scaling.fit(samples.frames), gim, recipe)
+
+    def _recipe(self) -> TrainingRecipe:
+        check_choice("gate", self.gate, GATES)
+        return TrainingRecipe(
+            steps=0 if self.steps is None else checked_count("steps", self.steps),
+            hidden_size=checked_count("hidden_size", self.hidden_size),
+            gate=str(self.gate),
+            gate_features=checked_count("features", self.features),
+        )
+
+
+class FeatureClassifier(Classifier):
+    """Classifies vectors `[N, D]`, such as a frozen network's embeddings, and goes on learning.
+
+    It is a ridge head on random cosines. After its first call, it gives one model however the
+    samples are ordered or split. Its methods and attributes are those of `SequenceClassifier`.
+
+    Args:
+        features: The random cosines. The model grows with their square, to 32 MB by default.
+        random_state: Seeds them.
+        verbose: Whether to show a progress bar.
+
+    Example:
+        >>> clf = FeatureClassifier(random_state=0).partial_fit([[0, 1], [1, 0]], ["a", "b"])
+        >>> clf.partial_fit([[1, 1]], ["c"]).predict([[0.9, 1.1], [0.1, 0.9]]).tolist()
+        ['c', 'a']
+    """
+
+    _models: ClassVar[Mapping[str, Any]] = {"vector": VectorModel}
+
+    def __init__(
+        self, *, features: int = 4000, random_state: Any = None, verbose: bool = False
+    ) -> None:
+        self.features, self.random_state, self.verbose = features, random_state, verbose
+
+    def _read(self, X: Any, is_first: bool) -> Sequences:
+        return vectors_of(validate_data(self, plain(X), reset=is_first, dtype=np.float64))
+
+    def _start(self, samples: Sequences) -> Model:
+        return VectorModel.fitted_to(samples, checked_count("features", self.features))
+
+
+def load(path: str | os.PathLike[str]) -> SequenceClassifier | FeatureClassifier:
+    """Opens what `save`, `fastcl learn` or `fastcl run` wrote. No code in the file can run.
+
+    Args:
+        path: The file, or the folder of a run that saved one model.
+    """
+    file = model_file(Path(path))
+    content = load_tensors(file, "model", MODEL_FORMAT, classifier=CLASSIFIER_FORMAT)
+    if content["kind"] == "model":
+        return _of_saved_model(saved_model_of(content, file, "cpu"))
+    try:
+        classes: Any = {cls.__name__: cls for cls in (SequenceClassifier, FeatureClassifier)}
+        return classes[content["class"]]._from_state(content)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise DataError(f"{file}: is a damaged model ({one_line(error)})") from None
+
+
+def _of_saved_model(saved: SavedModel) -> SequenceClassifier:
+    gim, count = saved.gim, len(saved.class_names)
+    model = GimModel(saved.scaling, gim, TrainingRecipe())
+    shown = np.isin(np.arange(count), gim.classes.tolist())
+    known = Knowledge(
+        model, np.array(saved.class_names), np.zeros(count, int), shown, 0, saved.longest
+    )
+    parameters = {"gate": gim.gate.name, "hidden_size": gim.experts.hidden_size}
+    return SequenceClassifier._knowing(
+        known, method=_method_of(model), features=gim.gate_features, **parameters
+    )
+
+
+def _method_of(model: Any) -> str:
+    return f"gim-{model.gim.experts.cell}" if isinstance(model, GimModel) else "analytic"

@@ -1,0 +1,153 @@
+from pathlib import Path
+
+import pytest
+
+from fastcl.data import DataError
+from fastcl.data.any_file import read_recordings
+from fastcl.data.recordings import TableOptions
+
+ROWS = [
+    "id,time,x,y,label",
+    "2,1,0.5,-1,007",
+    "2,2,1.5,-2,007",
+    "2,13,2.5,-3,007",
+    "10,1,1234.5,4,NA",
+    "10,2,0.25,5,NA",
+]
+CLEAN = "\n".join(ROWS) + "\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SERIES = [[[0.5, -1], [1.5, -2], [2.5, -3]], [[1234.5, 4], [0.25, 5]]]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(text, name="a.csv", encoding="utf-8", is_training=True, **options):
+    Path(name).write_bytes(text.encode(encoding))
+    return read_recordings(Path(name), TableOptions(**options), is_training)
+
+
+def with_times(form, rows=ROWS):
+    cells = [row.split(",") for row in rows]
+    return "\n".join(
+        ",".join([a, form.format(int(t)) if t != "time" else t, *rest]) for a, t, *rest in cells
+    )
+
+
+SHUFFLED = [ROWS[i] for i in (0, 5, 3, 1, 4, 2)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        GERMAN,
+        GERMAN.replace("1234,5", "1.234,5"),
+        CLEAN.replace("1234.5", '"1,234.5"').replace("-", "\u2212"),
+        "\n".join(",".join(f'"{cell}"' for cell in row.split(";")) for row in GERMAN.splitlines()),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace(",", "  "),
+        CLEAN.replace("\n", "\r"),
+        "\ufeff" + CLEAN.replace("\n", ",,\r\n"),
+        "Gestures, by Ann\n\n" + CLEAN.replace("\n", "\n,,,,\n\n"),
+        "sep=;\nExport;2024;3;;\n" + GERMAN,
+        CLEAN.replace(ROWS[0], "ID,Time,X,Y,LABEL"),
+        CLEAN.replace(ROWS[4], f"{ROWS[0]}\n{ROWS[4]}"),
+        "\n".join(f"{index - 1 if index else ''},{row}" for index, row in enumerate(ROWS)),
+        "\n".join(",".join(row.split(",")[::-1]) for row in ROWS),
+        CLEAN.replace("-2,007", "-2,").replace("1.5", ""),
+        "\n".join(SHUFFLED),
+        *(
+            with_times(form, SHUFFLED)
+            for form in ("2024-03-{:02} 10:00:00", "{}.03.2024", "3/{}/2024", "9:00:{:02}.5")
+        ),
+        with_times("17000000000000000{:02}", SHUFFLED),
+        with_times("7"),
+    ],
+)
+def test_tables_as_people_save_them(text):
+    data = read(text, channels=["x", "y"])
+    assert [own.tolist() for own in data.series()] == SERIES
+    assert (data.labels, data.keys) == (["007", "NA"], {"id": ["2", "10"]})
+    assert sorted(name.lower() for name in read(text).channels) == ["x", "y"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_encodings(encoding):
+    assert read(CLEAN.replace("NA", "café"), encoding=encoding).labels == ["007", "café"]
+
+
+def test_what_was_filled_in_or_left_out_is_said():
+    text = "Title\n" + "\n".join(f"{row},{'who' if row == ROWS[0] else 'Ann'}" for row in ROWS)
+    assert read(text.replace("1.5", "NaN")).notes == (
+        "1 lines above the data were taken for titles.",
+        "These columns were not read: who.",
+        "1 missing values were interpolated from their neighbours.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", "1\t0.5\tNaN\t2.5\n-1\t3\t4\tNaN\n"),
+        ("a.txt", "   1.0000000e+00   5.0e-01  1.5  2.5\n  -1.0000000e+00   3  4\n"),
+        ("a.txt", "1,0.5,1.5,2.5\n-1,3,4\n"),
+    ],
+)
+def test_ucr_files(name, text):
+    data = read(text, name)
+    assert ([own[:, 0].tolist() for own in data.series()], data.labels) == (
+        [[0.5, 1.5, 2.5], [3, 4]],
+        ["1", "-1"],
+    )
+
+
+def test_windows_are_learned_within_a_label_and_predicted_throughout():
+    text = "x,label\n" + "".join(f"{n},{label}\n" for n, label in enumerate([*"aaaaa", "", *"bbb"]))
+    learned, predicted = (read(text, is_training=own, window=3, hop=2) for own in (True, False))
+    assert (learned.keys, learned.labels) == ({"start": [0, 2, 6]}, [*"aab"])
+    assert learned.notes == ("1 of 9 rows fall in no window.",)
+    assert (predicted.keys, predicted.labels) == ({"start": [0, 2, 4, 6]}, ["a", "a", None, "b"])
+    assert predicted.series()[2][:, 0].tolist() == [4, 5, 6]
+
+
+def test_an_ambiguous_number_needs_the_decimal_mark():
+    text = "id;x;label\n1;1,234;a\n1;2;a\n"
+    with pytest.raises(DataError, match=r"line 2: '1,234' could have .* --decimal"):
+        read(text)
+    assert [read(text, decimal=mark).series()[0][0, 0] for mark in ",."] == [1.234, 1234]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        (ROWS[0], "has no rows"),
+        ("\n".join(ROWS[1:]), "has no header"),
+        (CLEAN.replace("1.5", "1.5 g"), "line 3: '1.5 g' in x is not a number"),
+        (CLEAN.replace("1.5", "inf"), "line 3: 'inf' in x is infinite"),
+        (GERMAN.replace("1,5", "1.5"), "line 3: '1.5' is not a number with the decimal mark ','"),
+        (CLEAN.replace("1.5", "1,5"), "line 3: has a value in column 6, which has no name"),
+        (CLEAN[:-6], "line 6: has 3 cells, and the header 5"),
+        (CLEAN.replace(",y,", ",X,"), "two columns called 'x'"),
+        (CLEAN.replace("id,", "take,"), "one continuous recording; name that column with --id"),
+        (CLEAN.replace("label", "gesture"), "name the one that holds the classes with --label"),
+        (CLEAN.replace("-2,007", "-2,NA"), "the id '2' has the labels '007' and 'NA'"),
+        (CLEAN.replace("NA", ""), "the id '10' has no label"),
+        (
+            CLEAN.replace(",4,", ",,").replace(",5,", ",,"),
+            "the id '10' has no value for the channel 'y'",
+        ),
+        (CLEAN + ",,1239.25,3,\n", "line 7: has no id"),
+        (CLEAN + "10,1,0,0,NA\n", "line 7: repeats the time of line 5"),
+        ("\n".join(SHUFFLED).replace("time", "z"), "the id '2' comes back.*--time"),
+        ("id,time,x,label\n1,01/02/2024,0,a\n1,02/01/2024,1,a", "the day or the month"),
+        (with_times("2024-03-{:02}").replace("2024-03-13", "soon"), "line 4: 'soon' is not a time"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(text, cause):
+    with pytest.raises(DataError, match=f"^a.csv: [^\n]*{cause}[^\n]*$"):
+        read(text)

@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gestures import CLASSIFIERS, LEVELS, gestures, taught
+from helpers import run_python
+from torch import nn
+from torch.export import Dim
+
+from fastcl.estimators import FeatureClassifier
+from fastcl.nn import GIM, LMN, LSTM
+
+WITHOUT_TORCH = """
+import json, sys
+sys.modules.update(torch=None, fastcl=None, onnx=None)
+import numpy, onnxruntime
+session = onnxruntime.InferenceSession("model.onnx")
+answers = [session.run(["probabilities", "novelty"], dict(numpy.load(f"{n}.npz"))) for n in "ab"]
+classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+print(json.dumps([classes, [numpy.c_[p, n].tolist() for p, n in answers]]))
+"""
+
+
+def assert_agrees(classifier, batches, feed):
+    classifier.export_onnx("model.onnx")
+    for name, X in zip("ab", batches, strict=True):
+        np.savez(name, **feed(X))
+    result = run_python(WITHOUT_TORCH)
+    assert result.returncode == 0, result.stderr
+    classes, answers = json.loads(result.stdout)
+    assert classes == classifier.classes_.tolist()
+    for X, answer in zip(batches, answers, strict=True):
+        expected = np.c_[classifier.predict_proba(X), classifier.novelty(X)]
+        np.testing.assert_allclose(answer, expected, atol=1e-3, rtol=0)
+
+
+def padded(X):
+    lengths = np.array([len(x) for x in X])
+    x = np.stack([np.pad(x, ((0, 30 - len(x)), (0, 0)), constant_values=np.nan) for x in X])
+    return {"x": x[:, : lengths.max()].astype(np.float32), "lengths": lengths}
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+@pytest.mark.parametrize("forgotten", [[], ["=1+1", "007"]])
+def test_sequences_agree_without_torch(name, forgotten):
+    classifier, (X, _) = (
+        taught(CLASSIFIERS[name]).forget(forgotten),
+        gestures(LEVELS, 3, 7, (1, 22)),
+    )
+    blends = [(x + X[index - 1].mean(0)) / 2 for index, x in enumerate(X)]  # These leave doubt.
+    assert_agrees(classifier, [X + blends, [X[0][:1]]], padded)
+
+
+def test_named_channels_keep_the_users_order():
+    X, y = gestures(LEVELS)
+    classifier = CLASSIFIERS["analytic"]().fit([pd.DataFrame(x, columns=[*"zxy"]) for x in X], y)
+    assert_agrees(classifier, [X, X[:2]], padded)
+
+
+def test_a_diverged_expert_abstains_there_too():
+    classifier, (X, _) = taught(CLASSIFIERS["gim-lmn, analytic gate"]), gestures(LEVELS, 2)
+    classifier._knowledge.model.gim.experts.cells[1].w_mm.data *= 1e9
+    assert_agrees(classifier, [X, X[:1]], padded)
+
+
+def test_vectors_agree_without_torch():
+    x = np.random.default_rng(0).normal(size=(90, 5)).astype(np.float32)
+    classifier = FeatureClassifier(features=200).fit(x[:60], x[:60].argmax(1) * 10)
+    assert_agrees(classifier, [x, x[:1]], lambda x: {"x": x})
+
+
+def small_gim(cell, gate):
+    gim = GIM(3, 4, cell, gate, gate_size=4, gate_features=9)
+    for classes in ([0, 1], [1, 2]):
+        gim.add_task(classes)
+        gim.end_task([(torch.randn(8, 5, 3), torch.tensor(4 * classes))])
+    return gim
+
+
+class Around(nn.Module):
+    def __init__(self, inner, call):
+        super().__init__()
+        self.first, self.inner, self.call = nn.Linear(2, 3), inner, call
+
+    def forward(self, x, lengths):
+        return self.call(self.inner, self.first(x), lengths)
+
+
+def all_of(gim, x, lengths):
+    answers = gim.predict(x, lengths), gim.predict_proba(x, lengths), gim.novelty(x, lengths)
+    return gim(x, 0 * lengths + 1, lengths), *answers
+
+
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (lambda: LMN(3, 4), LMN.__call__),
+        (lambda: LSTM(3, 4), LSTM.__call__),
+        (lambda: small_gim("lmn", "autoencoder"), all_of),
+        (lambda: small_gim("lstm", "analytic"), all_of),
+    ],
+)
+def test_modules_pass_torch_export_inside_a_users_model(make, call):
+    model, free = Around(make(), call), Dim.DYNAMIC
+    example = torch.randn(4, 5, 2), torch.tensor([5, 2, 3, 1])
+    program = torch.export.export(model, example, dynamic_shapes=({0: free, 1: free}, {0: free}))
+    other = torch.randn(3, 9, 2), torch.tensor([9, 2, 3])
+    torch.testing.assert_close(program.module()(*other), model(*other))
