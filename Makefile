@@ -17,7 +17,7 @@ TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 .PHONY: demo test test-deep test-installs bench gpu-check lint format
 
 demo: $(VENV)/.installed
-	$(BIN)/fastcl run digits --method gim-lmn,gem,naive
+	$(BIN)/python examples/add_classes.py
 
 test: $(VENV)/.dev
 	$(TEST)

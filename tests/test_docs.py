@@ -10,9 +10,14 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def test_readme_classifier_keeps_its_first_classes(capsys):
+    exec(examples(ROOT / "README.md")[0], {})
+    assert int(capsys.readouterr().out.split("%")[0]) >= 95
+
+
 @pytest.mark.parametrize("method", ["GEM", "Naive"])
 def test_readme_example_needs_its_strategy(method, capsys):
-    code = examples(ROOT / "README.md")[0]
+    code = examples(ROOT / "README.md")[1]
     if method == "Naive":
         code = re.sub(r"GEM\(model.*", "Naive(model)", code).replace("GEM", "Naive")
     exec(code, {})

@@ -20,6 +20,11 @@ def figures(name, *arguments, launcher=()):
     return [float(number) for number in re.findall(r"-?\d+\.\d+", result.stdout)]
 
 
+def test_add_classes():
+    _, unknown, old, new = figures("add_classes.py")
+    assert (unknown, min(old, new) > 0.95) == (0, True)
+
+
 def test_plain_loop():
     naive, ewc = figures("plain_loop.py")
     assert ewc < naive - 0.1

@@ -17,6 +17,7 @@ TESTS = Path(__file__).parent
 # What each release left here, and the start of its SHA-256. A release adds lines; none changes.
 FROZEN = {
     "released/2316f51.json": "ff94e09719541b38",
+    "stored/classifier-1": "b55ae09502371fc2",
     "stored/format-2": "fd67781b03b690fc",
     "stored/format-1": "3e8ab46cb8fd169f",
 }

@@ -59,7 +59,8 @@ class Cells:
         cells = self.body[column]
         cells = cells[~cells.str.lower().isin(_MISSING)]
         cells = cells.iloc[:: 1 + len(cells) // 1000]
-        return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > len(cells)
+        # An accountant's (1.5) or 1.5- is refused later, and must not pass as text.
+        return 2 * sum(bool(_NUMBER.fullmatch(cell.strip("()-"))) for cell in cells) > len(cells)
 
     def is_blank(self, column: int) -> bool:
         return bool(self.body[column].str.lower().isin(_MISSING).all())

@@ -29,7 +29,7 @@ _BATCH = 512
 # All were chosen on validation data.
 _FREQUENCY, _VECTOR_RIDGE = 0.8, 0.02
 _RARITY, _MOST_BOOST = 0.75, 50
-_LEAST_SHARPNESS, _SHARPNESS_PER_SCORE = 5, 12
+_LEAST_SHARPNESS, _SHARPNESS_PER_SCORE = 3, 12
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -114,7 +114,7 @@ def _from_curvature(loss: Loss, output: Tensor, batch: Batch) -> str | None:
 def _from_targets(output: Tensor, batch: Batch, dims: list[int], given: str | None) -> Likelihood:
     labelled = [dim for dim in dims if _labels_for(output, batch, dim) is not None]
     alike = [target for target in _targets_in(batch) if target.shape == output.shape]
-    soft = [dim for dim in dims for target in alike if _is_distribution(target, dim)]
+    soft = [dim for dim in dims for target in alike if is_distribution(target, dim)]
     if given and not dims:
         raise ValueError(f'likelihood="categorical" needs two classes, got {list(output.shape)}')
     if not given and (not dims or (alike and not labelled and not soft)):
@@ -123,7 +123,7 @@ def _from_targets(output: Tensor, batch: Batch, dims: list[int], given: str | No
     return Likelihood(CATEGORICAL, [*soft, *labelled, *dims][0], is_guess=not is_clear)
 
 
-def _is_distribution(target: Tensor, dim: int) -> bool:
+def is_distribution(target: Tensor, dim: int) -> bool:
     is_float = target.is_floating_point()
     return is_float and bool((target >= 0).all() and (target.sum(dim) - 1).abs().max() < 1e-2)
 

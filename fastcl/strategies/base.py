@@ -18,7 +18,7 @@ from fastcl._ranks import Ranks
 from fastcl._wrappers import check_supported, distributed_wrapper, parameters_by_name, unwrapped
 from fastcl.strategies._cutting import Cutter, samples_first
 from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
-from fastcl.strategies._likelihood import Likelihood, checked_outputs, tell
+from fastcl.strategies._likelihood import Likelihood, checked_outputs, is_distribution, tell
 from fastcl.strategies._memory import Collate
 from fastcl.strategies._names import Names
 from fastcl.strategies._parameters import fits_within
@@ -84,6 +84,7 @@ class Strategy:
         self._names, self._coverage = Names(), Coverage(self._module)
         self._told: Likelihood | None = None
         self._is_repeating = False  # The optimizer evaluates the same step again.
+        self._has_seen_targets = False
         self._warned: set[str] = set()
 
     @property
@@ -330,7 +331,16 @@ class Strategy:
         return loss
 
     def _batch_loss(self, batch: Batch) -> Tensor:
-        return self._loss_of(self._forward(self.model, batch), batch)
+        loss = self._loss_of(self._forward(self.model, batch), batch)
+        if self._loss is default_loss and not self._has_seen_targets:
+            self._has_seen_targets = True
+            if batch[-1].is_floating_point() and not is_distribution(batch[-1], 1):
+                self._warn_once(
+                    "loss",
+                    "the default loss is cross-entropy, and these targets are neither classes nor "
+                    "their probabilities; for several labels or a regression, pass loss=",
+                )
+        return loss
 
     def _loss_of(self, output: Any, batch: Batch) -> Tensor:
         loss = self._loss(output, batch)

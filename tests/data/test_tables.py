@@ -131,6 +131,10 @@ def test_an_ambiguous_number_needs_the_decimal_mark():
         (CLEAN.replace("1.5", "inf"), "line 3: 'inf' in x is infinite"),
         (GERMAN.replace("1,5", "1.5"), "line 3: '1.5' is not a number with the decimal mark ','"),
         (CLEAN.replace("1.5", "1,5"), "line 3: has a value in column 6, which has no name"),
+        (
+            CLEAN.replace("-1", "(1)").replace("-2", "2-").replace("-3", "(3)"),
+            r"line 2: '\(1\)' in y",
+        ),
         (CLEAN[:-6], "line 6: has 3 cells, and the header 5"),
         (CLEAN.replace(",y,", ",X,"), "two columns called 'x'"),
         (CLEAN.replace("id,", "take,"), "one continuous recording; name that column with --id"),

@@ -112,6 +112,8 @@ def test_with_no_loss_and_no_target_the_guess_is_said():
 def test_the_default_loss_refuses_a_regression():
     with pytest.raises(ValueError, match=r"output \[4, 1\] has no classes; pass loss="):
         train(Naive(nn.Linear(2, 1)), [(torch.randn(4, 2), torch.randn(4, 1))])
+    with pytest.warns(RuntimeWarning, match="neither classes nor their probabilities"):
+        train(Naive(nn.Linear(2, 3)), [(torch.randn(4, 2), torch.ones(4, 3))])
 
 
 @pytest.mark.parametrize(
