@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -17,17 +17,21 @@ from fastcl._precision import widened, without_autocast
 from fastcl._ranks import Ranks
 from fastcl._wrappers import check_supported, distributed_wrapper, parameters_by_name, unwrapped
 from fastcl.strategies._cutting import Cutter, samples_first
-from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
+from fastcl.strategies._extra_state import warn_of_unsaved
 from fastcl.strategies._likelihood import Likelihood, checked_outputs, is_distribution, tell
 from fastcl.strategies._memory import Collate
 from fastcl.strategies._names import Names
-from fastcl.strategies._parameters import fits_within
+from fastcl.strategies._saved_state import (
+    built_in_name,
+    check_state,
+    load_whole_state,
+    overrides,
+    remember_or_roll_back,
+    reservoirs_of,
+    unsaved_in,
+    whole_state,
+)
 from fastcl.strategies._stepping import Coverage, step_with
-from fastcl.strategies.reservoir import Reservoir
-
-STATE_FORMAT = 2  # Format 1 lacks some entries, and is read as it is.
-
-_OWN_ATTRIBUTES = "_forward", "_loss", "_names", "_coverage"
 
 
 class Options(TypedDict, total=False):
@@ -136,7 +140,7 @@ class Strategy:
                 without_autocast(device_of(self.model)),
                 outside_inference_mode(),
             ):
-                self._remember(loader, own_generator)
+                remember_or_roll_back(self, loader, own_generator)
         except BaseException:
             self._generator.set_state(generator_state)
             raise
@@ -144,19 +148,19 @@ class Strategy:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's tensors and plain values, without the model or our own arguments."""
-        state = self._whole_state()
-        if unsaved := self._unsaved():
+        state = whole_state(self)
+        if unsaved := unsaved_in(self):
             warn_of_unsaved(type(self).__name__, unsaved)
             state["unsaved"] = unsaved
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from `state_dict`. If it fails, nothing has changed."""
-        self._check_state(state)
-        if state.get("unsaved") and not self._overrides("load_state_dict"):
+        check_state(self, state)
+        if state.get("unsaved") and not overrides(self, "load_state_dict"):
             warn_of_unsaved(type(self).__name__, state["unsaved"])
         with outside_inference_mode():
-            self._load_whole_state(state)
+            load_whole_state(self, state)
 
     # What a method of your own overrides, beside the three hooks of a step.
 
@@ -226,85 +230,11 @@ class Strategy:
     def _load_state(self, state: Mapping[str, Any]) -> None:
         pass
 
-    def _remember(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        if not self._overrides("remember_task"):
-            self._consolidate(loader, generator)
-            return
-        if isinstance(loader, Iterator) and self._overrides("_consolidate"):
-            loader = list(loader)  # Both hooks read it.
-        before = self._whole_state()
-        try:
-            self._consolidate(loader, generator)
-            self._ranks.together(lambda: self.remember_task(loader))
-        except BaseException:
-            self._load_whole_state(before)
-            raise
-
-    def _whole_state(self) -> dict[str, Any]:
-        shapes = {name: list(value.shape) for name, value in self._parameters().items()}
-        state = {
-            "format": STATE_FORMAT,
-            "strategy": type(self).__name__,
-            "rank": [self._ranks.rank, self._ranks.size],
-            "tasks_done": self.tasks_done,
-            "generator": self._generator.get_state(),
-            "shapes": shapes,
-            **self._state(),
-        }
-        if not _is_built_in(type(self)):
-            state["extends"] = self._built_in_name()
-        if reservoirs := self._reservoirs():
-            state["reservoirs"] = {name: own.state_dict() for name, own in reservoirs.items()}
-        if self._overrides("get_extra_state"):
-            state["extra"] = copied(self.get_extra_state())
-        return state
-
-    def _load_whole_state(self, state: Mapping[str, Any]) -> None:
-        try:
-            with contextlib.ExitStack() as undo:
-                self._check_rank(*state["rank"])
-                self._check_shapes(state["shapes"])
-                generator = torch.Generator().set_state(state["generator"].cpu())
-                tasks_done = checked_integer("tasks_done", state["tasks_done"])
-                for name, reservoir in self._reservoirs().items():
-                    undo.callback(reservoir.load_state_dict, reservoir.state_dict())
-                    reservoir.load_state_dict(state["reservoirs"][name])
-                if self._overrides("get_extra_state"):
-                    undo.callback(self.set_extra_state, copied(self.get_extra_state()))
-                    self.set_extra_state(copied(state["extra"]))
-                self._load_state(state)
-                undo.pop_all()
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
-            raise ValueError(f"state is damaged: {error!r}") from error
-        self._generator.set_state(generator.get_state())
-        self.tasks_done = tasks_done
-
-    def _reservoirs(self) -> dict[str, Reservoir]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Reservoir)}
-
-    def _unsaved(self) -> list[str]:
-        """Attributes that hold tensors, if the user's subclass makes no attempt to save any."""
-        own_classes = [cls for cls in type(self).__mro__[:-1] if not _is_built_in(cls)]
-        hooks = {"get_extra_state", "state_dict", "_state"}
-        if not own_classes or any(hooks & vars(cls).keys() for cls in own_classes):
-            return []
-        # A built-in method that the class extends saves the private attributes.
-        skipped = ("_",) if self._overrides("_state") else ()
-        attributes = {
-            name: value
-            for name, value in vars(self).items()
-            if not (name.startswith(skipped) or name in {*_OWN_ATTRIBUTES, *self._reservoirs()})
-        }
-        return unsaved_attributes(attributes, self.model, self)
-
-    def _overrides(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(Strategy, hook)
-
     def _fill_in_defaults(self, forward: Forward, loss: Loss, collate: Collate | None) -> None:
         """Lets an experiment describe its batches to a strategy that the user has built."""
         self._forward = forward if self._forward is default_forward else self._forward
         self._loss = loss if self._loss is default_loss else self._loss
-        for reservoir in self._reservoirs().values():
+        for reservoir in reservoirs_of(self).values():
             reservoir.collate = reservoir.collate or collate
 
     def _optimize(self, loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> Tensor:
@@ -363,7 +293,7 @@ class Strategy:
     ) -> Likelihood | None:
         """The likelihood for a method that cannot do without one."""
         likelihood = tell(output, batch, loss or self._loss, given)
-        if likelihood and (doubt := likelihood.doubt(self._built_in_name(), output)):
+        if likelihood and (doubt := likelihood.doubt(built_in_name(self), output)):
             self._warn_once("likelihood", doubt)
         return likelihood
 
@@ -371,46 +301,3 @@ class Strategy:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-    def _built_in_name(self) -> str:
-        return next(cls.__name__ for cls in type(self).__mro__ if _is_built_in(cls))
-
-    def _check_state(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not {"format", "strategy"} <= state.keys():
-            raise ValueError("state must come from a strategy's state_dict()")
-        if state["format"] not in range(1, STATE_FORMAT + 1):
-            raise ValueError(
-                f"state has format {state['format']}, and this fastcl reads up to {STATE_FORMAT}; "
-                "upgrade fastcl"
-            )
-        # A subclass and the built-in method that it extends can take each other's state: 0.1.0
-        # stored the former under the latter's name.
-        source, name = state["strategy"], type(self).__name__
-        are_both_outside = "extends" in state and not _is_built_in(type(self))
-        if state.get("extends", source) != self._built_in_name() or (
-            are_both_outside and source != name
-        ):
-            raise ValueError(f"state is from {source}, not from {name}")
-        if ("extra" in state) != self._overrides("get_extra_state"):
-            raise ValueError(f"state is from {source}, whose extra state is not that of {name}")
-
-    def _check_rank(self, rank: int, size: int) -> None:
-        if (rank, size) != (self._ranks.rank, self._ranks.size):
-            raise ValueError(
-                f"state is from rank {rank} of {size}, and this is rank {self._ranks.rank} of "
-                f"{self._ranks.size}; save and load one state per rank, with the model wrapped"
-            )
-
-    def _check_shapes(self, shapes: Mapping[str, list[int]]) -> None:
-        parameters = self._parameters()
-        for name, shape in shapes.items():
-            if name not in parameters or not fits_within(shape, parameters[name].shape):
-                here = list(parameters[name].shape) if name in parameters else "missing"
-                raise ValueError(
-                    f"state is from another model: {name} was {shape} and is {here} here; "
-                    "build the model as it was saved, then load"
-                )
-
-
-def _is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("fastcl.")
