@@ -14,6 +14,7 @@ from fastcl.cli import main
 from fastcl.experiments import load_model, load_results
 from fastcl.experiments.methods import methods_for
 from fastcl.experiments.running import job
+from fastcl.experiments.scenarios import SCENARIOS
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -92,6 +93,16 @@ def test_resumes_after_a_kill_with_the_first_thread_count(own_file, set_threads)
     assert outcome("broken") == outcome("whole")
     states = (load_model(folder).gim.state_dict() for folder in ("broken", "whole"))
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(monkeypatch):
+    assert run(f"digits {SMALL} --method gem --out whole") == 0
+    interrupt(monkeypatch, at_task=2)
+    assert run(f"digits {SMALL} --method gem --out broken") == 130
+    presets = SCENARIOS["digits"].presets
+    monkeypatch.setitem(presets, "default", presets["default"].changed(learning_rate=0.5))
+    assert run(f"digits {SMALL} --method gem --out broken --resume") == 0
+    assert outcome("broken") == outcome("whole")
 
 
 def test_resume_adds_runs_and_loses_none(own_file):

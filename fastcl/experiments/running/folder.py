@@ -9,11 +9,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fastcl.data import DataError
-from fastcl.experiments.recipe import BEFORE_THEY_EXISTED, SettingError
+from fastcl.experiments.recipe import BEFORE_THEY_EXISTED, SETTINGS, SettingError
 from fastcl.experiments.results import RESULTS_FILE, Results, load_results
 from fastcl.experiments.running.job import Job
 
-# A resumed run may find its data elsewhere, and keeps its first thread count.
+# A resumed run may find its data elsewhere, and keeps its first thread count and its defaults.
 _MAY_DIFFER = {"scenario", "threads", "tasks", "task_names", "methods"}
 
 
@@ -100,7 +100,11 @@ def _earlier_results(folder: Path, fresh: Results, resume: bool) -> Results | No
 def _difference(earlier: Results, fresh: Results) -> str:
     if earlier.settings.get("data_checksum") != fresh.settings["data_checksum"]:
         return "its data differs"
-    names = [name for name in fresh.settings if name in earlier.settings.keys() - _MAY_DIFFER]
+    names = [
+        name
+        for name in fresh.settings
+        if name in earlier.settings.keys() - _MAY_DIFFER - SETTINGS.keys()
+    ]
     is_swept = earlier.settings.get("sweep") in ("tasks", "shuffle_classes")
     if not is_swept and not earlier.settings.get("shuffle_classes"):
         names.append("task_names")

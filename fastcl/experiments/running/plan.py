@@ -18,8 +18,8 @@ from fastcl.experiments.methods import METHODS, Method, methods_for, strategy_me
 from fastcl.experiments.methods.learner import Setup
 from fastcl.experiments.methods.network import JointLearner
 from fastcl.experiments.recipe import (
-    BEFORE_THEY_EXISTED,
     DATASETS,
+    SETTINGS,
     Preset,
     Recipe,
     SettingError,
@@ -94,8 +94,8 @@ class Plan:
 
     def follow(self, earlier: Mapping[str, Any]) -> None:
         """Goes on as the stored experiment with these settings began, under its defaults."""
-        kept = {name: earlier[name] for name in BEFORE_THEY_EXISTED}
-        self._preset = self._preset.changed(**kept)
+        kept = {name: earlier[name] for name in (SETTINGS.keys() & earlier.keys()) - {"tasks"}}
+        self._preset = Preset(self._preset.recipe.with_settings(kept), self._preset.by_method)
         self._stream_at.cache_clear()
 
     def describe(self) -> dict[str, Any]:

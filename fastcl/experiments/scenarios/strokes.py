@@ -37,7 +37,7 @@ _DIGIT_PRESETS = {
     "quick": OWN_DATA.changed(steps=150, test_samples=500),
 }
 
-_WORDS_TUNED = OWN_DATA.changed(tasks=3, steps=4000, batch_size=16, learning_rate=6e-4)
+_WORDS_TUNED = OWN_DATA.changed(tasks=3, steps=4000, batch_size=16)
 _WORD_PRESETS = {
     "paper": GIM_PAPER.changed(tasks=3, steps=50_000, gate_size=200),
     "tuned": _WORDS_TUNED,
