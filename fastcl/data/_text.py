@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from bs4 import UnicodeDammit
 
 from fastcl.data._files import LARGEST_ARRAY, check_size
 from fastcl.data._labels import Array
@@ -12,6 +11,8 @@ from fastcl.data.samples import DataError
 
 def read_text(path: Path) -> str:
     """A byte-order mark decides; without one it is UTF-8, or failing that Windows-1252."""
+    from bs4 import UnicodeDammit  # Only text files need it.
+
     check_size("the file", path.stat().st_size, LARGEST_ARRAY)
     return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
