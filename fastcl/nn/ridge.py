@@ -67,6 +67,8 @@ class RidgeHead(nn.Module):
         """Learns `features` [B, F]. `labels` [B] count from 0, and each new one gets its column."""
         self._check(features)
         check_per_sample("labels", labels, len(features))
+        if not len(labels):
+            return
         labels = labels.to("cpu", torch.int64, copy=True)
         if (labels < 0).any() or not features.isfinite().all():
             raise ValueError("features must be finite, and labels must count from 0")
