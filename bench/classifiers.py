@@ -25,6 +25,10 @@ def arrays(data, are_vectors):
     return X, np.array(data.labels)
 
 
+def in_order(y):
+    return sorted({*y}, key=lambda label: (label.isdecimal() * len(label), label))
+
+
 def in_turn(classifier, X, y, labels, size):
     for start in range(0, len(labels), size):
         rows = np.isin(y, labels[start : start + size])
@@ -76,7 +80,7 @@ def main():
     for path in arguments.files:
         splits = read_recordings(path, TableOptions(), True), read_test_split(path, TableOptions())
         train, test = (arrays(split, arguments.vectors) for split in splits)
-        labels = sorted({*train[1]}, key=lambda label: (label.isdecimal() * len(label), label))
+        labels = in_order(train[1])
         models = [
             in_turn(make(random_state=s), *train, labels, size) for s in range(arguments.seeds)
         ]

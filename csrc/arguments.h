@@ -119,6 +119,22 @@ struct WeightGradients {
   T* bias_gradient;  // [width]
 };
 
+// Filters come in groups that share a dilation and a window. The CPU alone has this kernel.
+constexpr Index kGroup = 16, kTaps = 9, kThresholds = 4;
+
+template <class T>
+struct Convolution {
+  Index batch, steps, channels, filters;
+  const Index* lengths;    // [B]
+  const Index* dilations;  // [filters / kGroup]
+  const Index* windows;    // the same, of the moving averages
+  const T* x;              // [B, T, D]
+  // A column for each filter. Its rows are the mix of channels, the taps, the slack, and then the
+  // slopes and the offsets of the thresholds.
+  const T* weight;
+  T* pooled;  // [B, 2, kThresholds, filters]
+};
+
 // The encoder and decoder are LSTM matrices, and the readout has its bias as its last row too.
 template <class T>
 struct Autoencoder {

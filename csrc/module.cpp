@@ -59,13 +59,30 @@ void weight_gradients(int threads, Index batch, Index steps, Index width, Addres
                                             threads);
 }
 
+template <class T>
+void pool_convolutions(int threads, Sizes sizes, const std::vector<Index>& dilations,
+                       const std::vector<Index>& windows, Address lengths, Address x,
+                       Address weight, Address pooled) {
+  const pybind11::gil_scoped_release without_gil;
+  cpu::active_kernels<T>().pool_convolutions(
+      {sizes[0], sizes[1], sizes[2], sizes[3], pointer<Index>(lengths), dilations.data(),
+       windows.data(), pointer<T>(x), pointer<T>(weight), pointer<T>(pooled)},
+      threads);
+}
+
+template <class T>
+void bind_cpu_only(pybind11::module_ module) {
+  module.def("weight_gradients", &weight_gradients<T>);
+  module.def("pool_convolutions", &pool_convolutions<T>);
+}
+
 }  // namespace
 }  // namespace fastcl
 
 PYBIND11_MODULE(_C, module) {
   using namespace fastcl;
   // Raise this, and its copy in fastcl/ops/_extension.py, when a signature or layout changes.
-  module.attr("interface") = 3;
+  module.attr("interface") = 4;
   module.attr("compiler") = FASTCL_COMPILER;
 
   pybind11::module_ host = module.def_submodule("cpu");
@@ -74,8 +91,8 @@ PYBIND11_MODULE(_C, module) {
   host.def("use_instruction_set", &cpu::use_instruction_set);
   host.def("use_openmp", &cpu::use_openmp);
   bind_device<Cpu>(host);
-  pybind11::module_(host.attr("float32")).def("weight_gradients", &weight_gradients<float>);
-  pybind11::module_(host.attr("float64")).def("weight_gradients", &weight_gradients<double>);
+  bind_cpu_only<float>(host.attr("float32"));
+  bind_cpu_only<double>(host.attr("float64"));
 
 #if defined(FASTCL_CUDA_ARCHITECTURES)
   pybind11::module_ device = module.def_submodule("cuda");

@@ -7,6 +7,7 @@ from helpers import assert_near, padded
 
 import fastcl
 from fastcl.ops import lmn
+from fastcl.ops._convolution import GROUP, TAPS, THRESHOLDS
 from fastcl.ops._lstm import lstm
 from fastcl.ops._scoring import score
 
@@ -85,3 +86,11 @@ def make_weights(D, widths, dtype=torch.float64, device="cpu"):
 def exact_errors(x, weights, lengths):
     with fastcl.backend("torch"):
         return score(x.cpu().double(), [weight.cpu().double() for weight in weights], lengths)
+
+
+def make_filters(D, groups, dtype=torch.float64):
+    """Weights for `pool_convolutions`, with ramps gentle enough to keep rounding small."""
+    weight = torch.randn(D + TAPS + 1 + 2 * THRESHOLDS, GROUP * groups, dtype=dtype)
+    weight[:D] /= math.sqrt(D * TAPS)
+    weight[D + TAPS] = torch.tensor([0, 0.5, math.inf])[torch.randint(3, weight.shape[1:])]
+    return weight

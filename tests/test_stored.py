@@ -16,6 +16,7 @@ from strategy_cases import STRATEGIES, make_model
 from fastcl.data import DataError
 from fastcl.estimators import load
 from fastcl.experiments import load_model, load_results, run_experiment
+from fastcl.nn import AnalyticGate
 
 STORED = Path(__file__).with_name("stored") / "format-1"
 SETTINGS = {"tasks": 2, "steps": 20, "hidden_size": 4, "memory_size": 4, "curve_points": 1}
@@ -78,9 +79,38 @@ def test_a_model_answers_as_it_did(gate, expected):
     )
 
 
-@pytest.mark.parametrize("name", ["analytic", "gim-lmn", "features"])
-def test_a_classifier_answers_as_it_did_and_learns_on(name):
-    folder = STORED.with_name("classifier-1")
+def test_a_model_and_a_checkpoint_with_convolutions(tmp_path):
+    folder = shutil.copytree(STORED.with_name("model-2"), tmp_path / "run")
+    settings = SETTINGS | {"gate": "analytic", "gate_features": 20}
+    data = write_data(tmp_path / "own.npz")
+    run_experiment(data, ["gim-lmn"], out=folder, resume=True, **settings)
+    expected = torch.tensor(json.loads((folder / "expected.json").read_text()))
+    for model in map(load_model, [folder / "analytic.pt", folder]):
+        assert_near(model.gim.predict_proba(model.inputs(10 + 10 * waves(3, 3, 2))), expected, 1e-3)
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_gate_keeps_its_reservoir_and_learns_on(has_ended):
+    stored = load_model(STORED / "analytic.pt").gim.gate
+    state = stored.state_dict()
+    if not has_ended:  # as it is during the first task
+        state = {k: v for k, v in state.items() if not k.startswith(("weight_", "class_sums_"))}
+        state["gram"] = 0 * state["gram"]
+    gate = AnalyticGate(2, stored.units, stored.features)
+    gate.load_state_dict(state)
+    y = torch.arange(20) % 2
+    x = 0.1 * waves(20, 3, 2) + torch.tensor([-1, -2])[y, None, None]
+    gate.learn_task([(x, None, y)], 2)
+    assert torch.equal(gate.state_dict()["w_recurrent"], state["w_recurrent"])
+    assert torch.equal(gate.scores(x).argmax(1), y + 4 * has_ended)
+
+
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [(1, "analytic"), (1, "gim-lmn"), (1, "features"), (2, "narrow"), (2, "wide")],
+)
+def test_a_classifier_answers_as_it_did_and_learns_on(number, name):
+    folder = STORED.with_name(f"classifier-{number}")
     classifier, x = (
         load(folder / f"{name}.pt"),
         waves(6, 2) if name == "features" else waves(6, 3, 2),
@@ -108,14 +138,14 @@ def test_strategies_go_on_as_they_did(folder, count):
 def test_a_newer_format_is_refused_by_name(name, tmp_path):
     path = shutil.copytree(STORED, tmp_path / "run") / name
     if name == "results.json":
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     else:
-        torch.save(torch.load(path, weights_only=True) | {"format": 2}, path)
+        torch.save(torch.load(path, weights_only=True) | {"format": 99}, path)
 
     def resume(_):
         run_experiment(
             write_data(tmp_path / "own.npz"), ["replay"], out=path.parent, resume=True, **SETTINGS
         )
 
-    with pytest.raises(DataError, match=f"{name}: has format 2, and this fastcl reads up to 1"):
+    with pytest.raises(DataError, match=f"{name}: has format 99, and this fastcl reads up to"):
         (load_model if name == "analytic.pt" else resume)(path)

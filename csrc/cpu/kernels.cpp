@@ -3,6 +3,7 @@
 // code built with wide instructions can be linked in place of a narrower copy.
 #include "cpu/kernels.h"
 
+#include "cpu/convolution.h"
 #include "cpu/lmn.h"
 #include "cpu/lstm.h"
 #include "cpu/projection.h"
@@ -14,8 +15,8 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> kKernels{lmn_forward<T>,   lmn_backward<T>,     lstm_forward<T>,
-                              lstm_backward<T>, weight_gradients<T>, score<T>,
-                              project<T>};
+                              lstm_backward<T>, weight_gradients<T>, pool_convolutions<T>,
+                              score<T>,         project<T>};
 
 }  // namespace
 

@@ -12,6 +12,7 @@ struct Kernels {
   void (*lstm_forward)(const LstmForward<T>&, int threads);
   void (*lstm_backward)(const LstmBackward<T>&, int threads);
   void (*weight_gradients)(const WeightGradients<T>&, int threads);
+  void (*pool_convolutions)(const Convolution<T>&, int threads);
   void (*score)(const Scoring<T>&, int threads);
   void (*project)(const Projection<T>&, int threads);
 };

@@ -1,6 +1,7 @@
 """Labelled sequences of unequal length."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -57,14 +58,22 @@ class Sequences(SampleSet):
         return [f"Each sequence has {T} steps of {D} features. If not, save x as [N, T, D]."]
 
     def bounded_batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:
-        start, longest = 0, 0
-        for index, length in enumerate(self.lengths.tolist()):
+        lengths, start, longest = self.lengths.tolist(), 0, 0
+        for index, length in enumerate(lengths):
             count, longest = index - start, max(longest, length)
             if count == size or (count and (count + 1) * longest > _PADDED_FRAMES):
-                yield self.batch(torch.arange(start, index))
+                yield self._run(lengths, start, index)
                 start, longest = index, length
-        if len(self):
-            yield self.batch(torch.arange(start, len(self)))
+        if lengths:
+            yield self._run(lengths, start, len(lengths))
+
+    def _run(self, lengths: list[int], start: int, end: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A batch of adjacent sequences. Those of one length are in its layout already."""
+        if len({*lengths[start:end]}) > 1:
+            return self.batch(torch.arange(start, end))
+        first, shape = int(self._starts[start]), (end - start, lengths[start])
+        x = self.frames[first : first + math.prod(shape)].unflatten(0, shape)
+        return x.to(torch.float32, copy=True), self.lengths[start:end], self.labels[start:end]
 
 
 def collate_sequences(samples: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor, Any]:

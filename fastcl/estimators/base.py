@@ -21,7 +21,7 @@ from fastcl.data.storage import replacing, save_tensors
 from fastcl.estimators._inputs import Array, labels_of
 from fastcl.estimators.models import Model
 
-CLASSIFIER_FORMAT = 1
+CLASSIFIER_FORMAT = 2
 LEAST_FOR_SCALING = 10
 
 
@@ -128,8 +128,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _answer(self, samples: Sequences) -> tuple[Array, Array]:
         known = self._knowledge
         with without_autocast(torch.device("cpu")):
-            probabilities, novelty = known.model.answer(samples, torch.tensor(known.shown))
-        return probabilities.numpy()[:, known.columns], novelty.numpy()
+            probabilities, novelty = known.model.answer(samples, known.shown)
+        return probabilities[:, known.columns], novelty
 
     def _learn(self, X: Any, y: Any, known: Knowledge | None) -> Self:
         before = dict(vars(self))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from sklearn.utils.validation import validate_data
 
 from fastcl._checks import check_choice, checked_count
@@ -17,7 +18,7 @@ from fastcl.data.storage import load_tensors
 from fastcl.estimators._inputs import plain, sequences_of, vectors_of
 from fastcl.estimators.base import CLASSIFIER_FORMAT, Classifier, Knowledge
 from fastcl.estimators.gim_training import make_gim
-from fastcl.estimators.models import GimModel, Model, ReservoirModel, VectorModel
+from fastcl.estimators.models import GimModel, Model, SequenceModel, VectorModel
 from fastcl.estimators.recipe import TrainingRecipe
 from fastcl.estimators.saved_model import (
     MODEL_FORMAT,
@@ -42,7 +43,8 @@ class SequenceClassifier(Classifier):
             model however the samples are ordered or split. `"gim-lmn"` and `"gim-lstm"` train one
             expert of Gated Incremental Memories on each call, as `fastcl run` does.
         channels_first: Whether `X` is `[N, D, T]`, or a list of `[D, T]`.
-        features: The random features of `"analytic"`, or of GIM's analytic gate.
+        features: The random features of `"analytic"`, or of GIM's analytic gate. The model grows
+            with their square, to 33 MB by default.
         gate: GIM's gate, `"autoencoder"` or `"analytic"`.
         hidden_size: The units of each of GIM's experts.
         steps: GIM's optimizer steps on each call. By default they follow the data's size.
@@ -61,7 +63,11 @@ class SequenceClassifier(Classifier):
         ['slow', 'brisk', 'fast']
     """
 
-    _models: ClassVar[Mapping[str, Any]] = {"reservoir": ReservoirModel, "gim": GimModel}
+    _models: ClassVar[Mapping[str, Any]] = {
+        "sequence": SequenceModel,
+        "reservoir": SequenceModel,  # its name in format 1
+        "gim": GimModel,
+    }
 
     def __init__(
         self,
@@ -98,7 +104,8 @@ class SequenceClassifier(Classifier):
                 f"X has {width} channels, and the model reads {self.n_features_in_}; "
                 f"each sequence must be {'[D, T]' if self.channels_first else '[T, D]'}"
             )
-        return dataclasses.replace(samples, frames=samples.frames[:, self._channel_order()])
+        frames = np.take(samples.frames.numpy(), self._channel_order(), 1)
+        return Sequences(torch.from_numpy(frames), samples.lengths, samples.labels)
 
     def _checked(self, X: Any) -> Sequences:
         samples = super()._checked(X)
@@ -126,7 +133,7 @@ class SequenceClassifier(Classifier):
         check_choice("method", self.method, METHODS)
         recipe = self._recipe()
         if self.method == "analytic":
-            return ReservoirModel.fitted_to(samples, recipe.gate_features)
+            return SequenceModel.fitted_to(samples, recipe.gate_features)
         gim = make_gim(self.n_features_in_, self.method.removeprefix("gim-"), recipe)
         return GimModel(Scaling.fit(samples.frames), gim, recipe)
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from fastcl.estimators._feature_graphs import cosines, sequence_features
 from fastcl.estimators._graph import DOUBLE, FLOAT, INT64, Graph, Port, Steps, lmn, lstm, serialised
 from fastcl.estimators.base import Knowledge
 from fastcl.estimators.models import AnalyticModel, GimModel
-from fastcl.nn import _reservoir, analytic, gate, progressive
+from fastcl.nn import analytic, gate, progressive
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -47,51 +48,19 @@ def _analytic(
 ) -> tuple[str, str]:
     weights = model.weights
     features = (
-        _reservoir_features(g, steps, x, weights)
+        sequence_features(g, steps, x, weights)
         if steps
-        else _cosines(g, x, weights["projection"], weights["phases"])
+        else cosines(g, x, weights["projection"], weights["phases"])
     )
     scores = g.MatMul(features, model.head.weight.float())
-    odds = g.Gather(g.Mul(scores, model.factors().float()), columns, axis=1)
+    odds = g.Gather(g.Mul(scores, torch.from_numpy(model.factors).float()), columns, axis=1)
     return g.Softmax(odds, axis=1), _novelty_of(g, scores, columns)
-
-
-def _cosines(g: Graph, x: str, projection: Any, phases: Tensor) -> str:
-    return g.Mul(g.Cos(g.affine(x, projection, phases)), (2 / len(phases)) ** 0.5)
 
 
 def _novelty_of(g: Graph, scores: str, columns: Tensor) -> str:
     best = g.ReduceMax(g.Gather(scores, columns, axis=1), axes=[1], keepdims=0)
     squares = g.ReduceSumSquare(scores, axes=[1], keepdims=0)
     return g.Relu(g.Add(g.Sub(squares, g.Mul(best, 2.0)), 1.0))
-
-
-def _reservoir_features(g: Graph, steps: Steps, x: str, weights: dict[str, Tensor]) -> str:
-    ready, segments = _reservoir.RandomFeatures(weights, torch.device("cpu")), _reservoir._SEGMENTS
-    x = g.Asinh(g.Div(g.Sub(x, weights["input_centre"].float()), weights["input_spread"].float()))
-    backwards = g.ReverseSequence(x, steps.lengths, batch_axis=0, time_axis=1)
-
-    position = g.Div(
-        g.Mul(g.Add(steps.indices, 0.5), segments - 1.0), g.Unsqueeze(steps.counts, [2])
-    )
-    distances = g.Abs(g.Sub(position, torch.arange(segments, dtype=torch.float32)))
-    shares = steps.cleaned(g.Max(g.Sub(1.0, distances), 1e-3))
-    shares = g.Transpose(g.Div(shares, g.ReduceSum(shares, [1])), perm=[0, 2, 1])
-
-    summaries = []
-    for inputs, own in zip((x, backwards), ready._lmns, strict=True):
-        _, hidden, last = lmn(g, steps, inputs, *own, torch.zeros_like(own[-1]))
-        squares = g.ReduceSumSquare(hidden, axes=[1], keepdims=0)
-        summaries += [
-            last,
-            g.Flatten(g.MatMul(shares, hidden)),
-            g.Sqrt(g.Div(squares, steps.counts)),
-        ]
-    # The signs stay bytes in the file, so their scale goes on the summaries.
-    pooled = g.Mul(
-        g.Sub(g.Concat(*summaries, axis=1), ready._pooled_centre), ready._projection[:, 0].abs()
-    )
-    return _cosines(g, pooled, g.Cast(weights["signs"], to=FLOAT), weights["phases"])
 
 
 def _gim(g: Graph, steps: Steps, x: str, model: GimModel, columns: Tensor) -> tuple[str, str]:
@@ -101,7 +70,7 @@ def _gim(g: Graph, steps: Steps, x: str, model: GimModel, columns: Tensor) -> tu
     by_label = one_hot(labels, len(shown)).float()
     if gim.gate.name == "analytic":
         state, counts = gim.gate._state, gim.gate.class_counts
-        features = _reservoir_features(g, steps, x, state)
+        features = sequence_features(g, steps, x, state)
         scores = g.MatMul(features, analytic._joined(state, "weight", len(counts)))
         odds = _weighed_by_scores(g, scores, experts, counts, by_label @ by_label.T)
         novelty = _novelty_of(g, g.MatMul(scores, by_label), columns)
@@ -110,7 +79,7 @@ def _gim(g: Graph, steps: Steps, x: str, model: GimModel, columns: Tensor) -> tu
         errors = g.Where(g.IsNaN(errors), math.inf, errors)
         odds = _weighed_by_errors(g, errors, experts)
         novelty = g.ReduceMin(
-            g.Gather(errors, model.shown_tasks(shown), axis=1), axes=[1], keepdims=0
+            g.Gather(errors, model.shown_tasks(shown.numpy()), axis=1), axes=[1], keepdims=0
         )
     kept = shown[labels].nonzero()[:, 0]
     joint = g.Softmax(g.Gather(odds, kept, axis=1), axis=1)

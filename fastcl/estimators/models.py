@@ -16,12 +16,12 @@ from torch import Tensor
 
 from fastcl._ranks import Ranks
 from fastcl.data import Scaling, Sequences
+from fastcl.estimators._inputs import Array
 from fastcl.estimators.gim_training import learn_task
 from fastcl.estimators.recipe import TrainingRecipe
-from fastcl.nn import GIM, AnalyticGate, RidgeHead
-from fastcl.nn._by_length import by_length
-from fastcl.nn._reservoir import RandomFeatures
-from fastcl.nn.analytic import distances_to
+from fastcl.nn import GIM, AnalyticGate, RidgeHead, _convolutions
+from fastcl.nn._features import Features, calibrated, features_of
+from fastcl.nn.analytic import _joined
 
 OnProgress = Callable[[float], None]  # Receives the share of the work that is done.
 
@@ -39,11 +39,11 @@ class Model:
     def learned(self, samples: Sequences, seed: int, on_progress: OnProgress) -> Self:
         raise NotImplementedError
 
-    def answer(self, samples: Sequences, shown: Tensor) -> tuple[Tensor, Tensor]:
+    def answer(self, samples: Sequences, shown: Array) -> tuple[Array, Array]:
         """The probabilities [N, C], which are 0 for labels not `shown`, and the novelty [N]."""
         with torch.no_grad():
             parts = [self._answer(x, lengths, shown) for x, lengths, _ in self._batches(samples)]
-        return torch.cat([own for own, _ in parts]), torch.cat([own for _, own in parts])
+        return np.concatenate([own for own, _ in parts]), np.concatenate([own for _, own in parts])
 
     def state(self) -> dict[str, Any]:
         return {"scaling": dataclasses.asdict(self.scaling)}
@@ -55,7 +55,7 @@ class Model:
     def _batches(self, samples: Sequences) -> Iterator[tuple[Tensor, ...]]:
         return self.scaled(samples).bounded_batches(_BATCH)
 
-    def _answer(self, x: Tensor, lengths: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
+    def _answer(self, x: Tensor, lengths: Tensor, shown: Array) -> tuple[Array, Array]:
         raise NotImplementedError
 
 
@@ -69,6 +69,7 @@ class AnalyticModel(Model):
     def learned(self, samples: Sequences, seed: int, on_progress: OnProgress) -> Self:
         model, done = copy.copy(self), 0  # The copy shares whatever has been made ready.
         object.__setattr__(model, "head", self.head.copy())
+        vars(model).pop("factors", None)
         for x, lengths, y in self._batches(samples):
             model.head.add(model.features(x, lengths), y)
             on_progress((done := done + len(y)) / len(samples))
@@ -77,7 +78,8 @@ class AnalyticModel(Model):
     def features(self, x: Tensor, lengths: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def factors(self) -> Tensor:
+    @cached_property
+    def factors(self) -> Array:
         """From scores to log-odds, [C].
 
         Ridge regression shrinks the scores of a rare class, so those are raised. Where scores on
@@ -85,7 +87,8 @@ class AnalyticModel(Model):
         """
         counts = self.head.counts.double().clamp(min=1)
         boosts = (counts.quantile(0.5) / counts).clamp(min=1).pow(_RARITY).clamp(max=_MOST_BOOST)
-        return boosts * (_LEAST_SHARPNESS + _SHARPNESS_PER_SCORE * max(self.head.held_out_score, 0))
+        sharpness = _LEAST_SHARPNESS + _SHARPNESS_PER_SCORE * max(self.head.held_out_score, 0)
+        return sharpness * boosts.numpy()
 
     def state(self) -> dict[str, Any]:
         head = {"features": self.head.features, "ridge": self.head.ridge}
@@ -102,10 +105,12 @@ class AnalyticModel(Model):
         head.set_extra_state(state["sums"])
         return cls(Scaling(**state["scaling"]), dict(state["weights"]), head)
 
-    def _answer(self, x: Tensor, lengths: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.head(self.features(x, lengths).double())
-        odds = (scores * self.factors()).masked_fill(~shown, -math.inf)
-        return odds.softmax(1), _novelty_of(scores, shown)
+    def _answer(self, x: Tensor, lengths: Tensor, shown: Array) -> tuple[Array, Array]:
+        # On a single sample, NumPy's small operations cost a fraction of torch's.
+        scores = self.head(self.features(x, lengths).double()).numpy()
+        odds = np.where(shown, scores * self.factors, -math.inf)
+        chances = np.exp(odds - odds.max(1, keepdims=True))
+        return chances / chances.sum(1, keepdims=True), _novelty_of(scores, shown)
 
 
 class VectorModel(AnalyticModel):
@@ -134,32 +139,32 @@ class VectorModel(AnalyticModel):
         return self.weights["projection"].double()
 
 
-class ReservoirModel(AnalyticModel):
+class SequenceModel(AnalyticModel):
     """The features of the analytic gate."""
 
     @classmethod
     def fitted_to(cls, samples: Sequences, features: int) -> Self:
         scaling = Scaling.fit(samples.frames)
-        gate = AnalyticGate(samples.frames.shape[1], features=features)
-        batches: Any = list(Model(scaling)._batches(samples))
-        weights = gate._calibrated(gate._state, batches, Ranks(None))
-        return cls(scaling, _without_sums(weights), RidgeHead(features))
+        batches = [(x, lengths) for x, lengths, _ in Model(scaling)._batches(samples)]
+        blank = _convolutions.blank(samples.frames.shape[1], features)
+        weights = calibrated(blank, lambda: batches, Ranks(None))
+        return cls(scaling, weights, _head_for(weights))
 
     @classmethod
     def of_gate(cls, gate: AnalyticGate, scaling: Scaling, labels: Tensor, counts: Tensor) -> Self:
         """`labels` names the gate's columns, and `counts` has the samples of each label."""
-        head = gate._head(gate._state, len(gate.class_counts))
-        gram, sums = head._totals()
+        weights = _without_sums(gate._state)
+        head, sums = _head_for(weights), _joined(gate._state, "class_sums", len(gate.class_counts))
         sums = sums.new_zeros(len(sums), len(counts)).index_add_(1, labels, sums)
-        head.set_extra_state({"gram": gram, "sums": sums, "counts": counts})
-        return cls(scaling, _without_sums(gate._state), head)
+        head.set_extra_state({"gram": gate._state["gram"], "sums": sums, "counts": counts})
+        return cls(scaling, weights, head)
 
     def features(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return self.reservoir.expand(by_length(self.reservoir.pool, x, lengths))
+        return self._features(x, lengths)
 
     @cached_property
-    def reservoir(self) -> RandomFeatures:
-        return RandomFeatures(self.weights, torch.device("cpu"))
+    def _features(self) -> Features:
+        return features_of(self.weights)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -199,7 +204,7 @@ class GimModel(Model):
         gim.load_state_dict(state["state"])
         return cls(Scaling(**state["scaling"]), gim.eval(), TrainingRecipe(**state["recipe"]))
 
-    def _answer(self, x: Tensor, lengths: Tensor, shown: Tensor) -> tuple[Tensor, Tensor]:
+    def _answer(self, x: Tensor, lengths: Tensor, shown: Array) -> tuple[Array, Array]:
         gim, labels = self.gim, torch.cat(self.gim.task_classes).cpu()
         x = x.to(gim.classes.device)
         evidence = gim.gate._evidence(x, lengths)
@@ -208,22 +213,28 @@ class GimModel(Model):
         ]
         odds, evidence = gim._log_odds(evidence, outputs).cpu().double(), evidence.cpu().double()
 
-        def by_label(values: Tensor) -> Tensor:
-            return values.new_zeros(len(x), len(shown)).index_add_(1, labels, values)
+        def by_label(values: Tensor) -> Array:
+            return values.new_zeros(len(x), len(shown)).index_add_(1, labels, values).numpy()
 
-        probabilities = by_label(odds.masked_fill(~shown[labels], -math.inf).softmax(1))
+        is_hidden = torch.from_numpy(~shown)[labels]
+        probabilities = by_label(odds.masked_fill(is_hidden, -math.inf).softmax(1))
         if gim.gate.name == "analytic":
             return probabilities, _novelty_of(by_label(evidence), shown)
-        return probabilities, evidence[:, self.shown_tasks(shown)].nan_to_num(
-            math.inf, math.inf
-        ).amin(1)
+        errors = evidence[:, self.shown_tasks(shown)].nan_to_num(math.inf, math.inf)
+        return probabilities, errors.amin(1).numpy()
 
-    def shown_tasks(self, shown: Tensor) -> list[int]:
-        return [task for task, own in enumerate(self.gim.task_classes) if shown[own.cpu()].any()]
+    def shown_tasks(self, shown: Array) -> list[int]:
+        return [task for task, own in enumerate(self.gim.task_classes) if shown[own.tolist()].any()]
 
 
-def _novelty_of(scores: Tensor, shown: Tensor) -> Tensor:
-    return distances_to(scores, scores[:, shown].amax(1, keepdim=True))[:, 0]
+def _novelty_of(scores: Array, shown: Array) -> Array:
+    """The squared distance to the nearest ideal scores."""
+    return np.maximum(np.square(scores).sum(1) - 2 * scores[:, shown].max(1) + 1, 0)
+
+
+def _head_for(weights: Mapping[str, Tensor]) -> RidgeHead:
+    features = features_of(weights)
+    return RidgeHead(features.width, features.ridge)
 
 
 def _without_sums(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

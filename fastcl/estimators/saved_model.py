@@ -15,7 +15,7 @@ from fastcl.data._files import one_line
 from fastcl.data.storage import load_tensors, save_tensors
 from fastcl.nn import GIM
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class SavedModel:
 
 def doubt_of_lengths(lengths: Tensor, longest: int | None) -> str:
     """A model stays finite on any length, but is right only near those that it has learned."""
-    count = int((lengths > 2 * longest).sum()) if longest else 0
+    count = int((lengths.numpy(force=True) > 2 * longest).sum()) if longest else 0
     if not count:
         return ""
     return (

@@ -42,6 +42,7 @@ class GrowingModule(nn.Module):
     def _check_fits(self, state: Mapping[str, Any]) -> None:
         """Tries the growth on a copy, so that a foreign state leaves this module as it was."""
         trial = self._empty_copy()
+        from_the_start = {*trial.state_dict()}
         trial._grow_to(state)
         name, grown = type(self).__name__, trial.state_dict()
         for key, value in grown.items():
@@ -52,7 +53,8 @@ class GrowingModule(nn.Module):
                     f"{key} must have shape {list(value.shape)}, got {found}"
                 )
         for key, value in self.state_dict().items():
-            if grown and (key not in grown or grown[key].shape != value.shape):
+            is_of_a_task = key not in from_the_start
+            if grown and is_of_a_task and (key not in grown or grown[key].shape != value.shape):
                 raise ValueError(
                     f"the state has fewer or other tasks than this {name} ({key} differs); "
                     f"load it into a fresh {name}"

@@ -1,46 +1,52 @@
-"""Turns a sequence into one vector of random features, through weights that never learn.
+"""The features of analytic gates and classifiers that were stored in format 1.
 
 Two leaky reservoirs read the sequence, one from each end. Each gives its last state, its root mean
 square, and its means around the start, the middle and the end. Random cosines of all that
 approximate a Gaussian kernel between sequences.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from fastcl._ranks import Ranks
+from fastcl.nn._by_length import by_length
+from fastcl.nn._moments import moments
 from fastcl.ops import lmn
 from fastcl.ops._lengths import real_steps
 
 Weights = Mapping[str, Tensor]
 
 _SLOWEST_LEAK = 0.03  # Leaks run from this to 1, so units remember from 1 to some 30 steps.
-_RECURRENT_GAIN = 1.2
 _SEGMENTS = 3
 _FREQUENCY = 0.55
 _SUMMARIES = 2 * (2 + _SEGMENTS)
 
 
-def random_weights(input_size: int, units: int, features: int) -> dict[str, Tensor]:
-    """With placeholders for the scalings, which the first task's data sets."""
+def blank(input_size: int, units: int, features: int) -> dict[str, Tensor]:
+    """Placeholders for a stored state."""
     pooled = _SUMMARIES * units
+    shapes = {
+        "w_input": (2, units, input_size),
+        "w_recurrent": (2, units, units),
+        "bias": (2, units),
+        "pooled_centre": (pooled,),
+        "pooled_spread": (pooled,),
+        "phases": (features,),
+    }
     return {
         "input_centre": torch.zeros(input_size, dtype=torch.float64),
         "input_spread": torch.ones(input_size, dtype=torch.float64),
-        "w_input": torch.randn(2, units, input_size) / input_size**0.5,
-        "w_recurrent": torch.randn(2, units, units) * _RECURRENT_GAIN / units**0.5,
-        "bias": 0.5 * torch.randn(2, units),
-        "pooled_centre": torch.zeros(pooled),
-        "pooled_spread": torch.ones(pooled),
-        "signs": 2 * torch.randint(2, (pooled, features), dtype=torch.int8) - 1,
-        "phases": 2 * math.pi * torch.rand(features),
+        "signs": torch.zeros(pooled, features, dtype=torch.int8),
+        **{name: torch.ones(shape, dtype=torch.float32) for name, shape in shapes.items()},
     }
 
 
 class RandomFeatures:
     """`weights`, made ready for use on one device. Everything runs in float32."""
+
+    ridge = 0.005
 
     def __init__(self, weights: Weights, device: torch.device) -> None:
         self.device = device
@@ -67,6 +73,16 @@ class RandomFeatures:
         scale = _FREQUENCY / on_device["pooled_spread"] / len(self._pooled_centre) ** 0.5
         self._projection = on_device["signs"] * scale[:, None]
 
+    @property
+    def width(self) -> int:
+        return len(self._phases)
+
+    def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """Features [B, F] of about unit length."""
+        pooled = by_length(self.pool, x, lengths)
+        angles = torch.addmm(self._phases, pooled - self._pooled_centre, self._projection)
+        return angles.cos_().mul_((2 / self.width) ** 0.5)
+
     def pool(self, x: Tensor, lengths: Tensor) -> Tensor:
         """The reservoirs' summaries, [B, 10 * units]."""
         x = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -89,7 +105,19 @@ class RandomFeatures:
             summaries += [last, means, (hidden.square_().sum(1) / lengths[:, None]).sqrt()]
         return torch.cat(summaries, 1)
 
-    def expand(self, pooled: Tensor) -> Tensor:
-        """Features [B, F] of about unit length."""
-        angles = torch.addmm(self._phases, pooled - self._pooled_centre, self._projection)
-        return angles.cos_().mul_((2 / len(self._phases)) ** 0.5)
+
+def calibrated(
+    weights: Weights, batches: Iterable[tuple[Tensor, Tensor]], ranks: Ranks
+) -> dict[str, Tensor]:
+    """Scales the summaries, for a gate that was stored before its first task had ended."""
+    pool = RandomFeatures(weights, torch.device("cpu")).pool
+    pooled = (by_length(pool, x.cpu(), lengths.cpu()) for x, lengths in batches)
+    centre, deviation = moments(pooled, len(weights["pooled_centre"]), ranks)
+    # Quiet units are not blown up to the size of the others, nor is a task with no variety.
+    spread = deviation + 0.3 * deviation.mean()
+    spread = spread * (deviation / spread).nan_to_num().square().mean().sqrt()
+    return {
+        **weights,
+        "pooled_centre": centre.float(),
+        "pooled_spread": spread.clamp(min=0.05).float(),
+    }

@@ -10,13 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastcl._checks import check_per_sample, check_sequences, checked_count
-from fastcl._outliers import without_glitches
 from fastcl._precision import narrowed, without_autocast
 from fastcl._ranks import Ranks
-from fastcl.nn._by_length import by_length
+from fastcl.nn import _convolutions, _gram, _reservoir
+from fastcl.nn._features import Features, calibrated, features_of, has_reservoir
 from fastcl.nn._growing import GrowingModule
-from fastcl.nn._moments import moments, usual_range_over
-from fastcl.nn._reservoir import RandomFeatures, random_weights
 from fastcl.nn.gate import Batches, Gate
 from fastcl.nn.ridge import RidgeHead
 from fastcl.ops._lengths import checked_lengths, real_steps
@@ -30,15 +28,19 @@ class AnalyticGate(Gate, GrowingModule):
     """A classifier over the classes of all tasks that needs no gradient and keeps no sample.
 
     It keeps two sums over the samples' features, and solves for its weights after each task. That
-    gives what training on all tasks at once would. Only the scaling of inputs and features comes
-    from the first task alone.
+    gives what training on all tasks at once would. The features are random dilated convolutions,
+    whose scales and thresholds come from the first task alone.
 
     Args:
-        units: Of each of its two reservoirs.
-        features: Random features. The state grows with their square.
+        input_size: The channels of each step.
+        units: Matters only to load a state of format 1, whose features come from two reservoirs
+            with this many units each.
+        features: Random features, each of which gives two columns. The state grows with their
+            square, to 33 MB by default, and is smaller while there are fewer samples than features.
     """
 
     name = "analytic"
+    _state: dict[str, Tensor]
 
     def __init__(self, input_size: int, units: int = 128, features: int = 2000) -> None:
         super().__init__()
@@ -47,15 +49,10 @@ class AnalyticGate(Gate, GrowingModule):
             checked_count("units", units),
             checked_count("features", features),
         )
-        # Plain CPU tensors, not buffers: DistributedDataParallel would broadcast those at every
-        # step, and `.half()` would ruin the sums.
         with torch.device("cpu"):
-            self._state = random_weights(self.input_size, self.units, self.features)
-            self._state["gram"] = torch.zeros(
-                self.features * (self.features + 1) // 2
-            )  # a triangle
+            self._start(_convolutions.blank(self.input_size, self.features))
         self.class_counts: list[int] = []  # of each task learned so far
-        self._ready: tuple[RandomFeatures, Tensor] | None = None
+        self._ready: tuple[Features, Tensor] | None = None
 
     def end_task(self, batches: Batches, class_counts: list[int], process_group: Any) -> None:
         if not self.awaits_end(len(class_counts)):
@@ -79,18 +76,23 @@ class AnalyticGate(Gate, GrowingModule):
         with torch.random.fork_rng(devices=[]), without_autocast(self._placement.device):
             if not self.class_counts:
                 batches = list(batches) if isinstance(batches, Iterator) else batches
-                state = self._calibrated(ranks.gather(state)[0], batches, ranks)
-            features = RandomFeatures(state, self._placement.device)
+                state = ranks.gather(state)[0]
+                state = calibrated(state, lambda: (own[:2] for own in self._read(batches)), ranks)
+            features = features_of(state, self._placement.device)
             gram, sums = ranks.together(lambda: self._sums(features, batches, class_count))
-        gram, sums = (ranks.add_up(value).cpu() for value in (gram, sums))
+        if ranks.size > 1:
+            own = _gram.triangle(gram), sums
+            gram, sums = (ranks.add_up(value.to(features.device)).cpu() for value in own)
         if not gram.any():
             raise ValueError("loader yielded no samples; pass the task's data, in a fresh iterator")
 
-        state["gram"] = (state["gram"] + gram).float()
+        state["gram"] = _gram.anonymous(_gram.added(state["gram"], gram)).float()
         state[f"class_sums_{len(self.class_counts)}"] = sums.float()
         counts = [*self.class_counts, class_count]
-        weight = ranks.gather(self._head(state, len(counts)).weight.float())[0]
-        for task, part in enumerate(weight.split(counts, 1)):
+        weight, _ = _gram.solve(
+            state["gram"], _joined(state, "class_sums", len(counts)), features.ridge
+        )
+        for task, part in enumerate(ranks.gather(weight.float())[0].split(counts, 1)):
             state[f"weight_{task}"] = part.clone(memory_format=torch.contiguous_format)
         self._state, self.class_counts, self._ready = state, counts, None
 
@@ -103,13 +105,13 @@ class AnalyticGate(Gate, GrowingModule):
         ready = self._ready
         if ready is None or ready[0].device != device:
             weight = _joined(self._state, "weight", len(self.class_counts))
-            ready = RandomFeatures(self._state, device), weight.to(device, torch.float32)
+            ready = features_of(self._state, device), weight.to(device, torch.float32)
         if is_eager():  # A tracer's tensors must not outlive it.
             self._ready = ready
         features, weight = ready
         lengths = self._checked(x, lengths)
         with without_autocast(device):
-            return features.expand(by_length(features.pool, x, lengths)) @ weight
+            return features(x, lengths) @ weight
 
     def novelty(
         self, x: Tensor, lengths: Tensor | None = None, *, labels: Tensor | None = None
@@ -178,58 +180,39 @@ class AnalyticGate(Gate, GrowingModule):
                 raise ValueError("x must be finite, since one NaN would spoil the gate for good")
             yield x, lengths, y.to(x.device, torch.int64)
 
-    def _calibrated(
-        self, state: dict[str, Tensor], batches: Batches, ranks: Ranks
-    ) -> dict[str, Tensor]:
-        def frames() -> Iterator[Tensor]:
-            for x, lengths, _ in self._read(batches):
-                yield x[real_steps(lengths, x.shape[1])[..., 0]].cpu().double()
-
-        usual = usual_range_over(frames(), self.input_size, ranks)
-        clean = (without_glitches(own, *usual) for own in frames())
-        centre, spread = moments(clean, self.input_size, ranks)
-        # A feature that is constant, to within rounding, may come alive in a later task.
-        spread = torch.where(spread > 1e-12 * centre.abs(), spread, 1)
-        state = state | {"input_centre": centre, "input_spread": spread}
-
-        features = RandomFeatures(state, self._placement.device)
-        pooled = (by_length(features.pool, x, lengths) for x, lengths, _ in self._read(batches))
-        centre, deviation = moments(pooled, len(state["pooled_centre"]), ranks)
-        # Quiet units are not blown up to the size of the others, nor is a task with no variety.
-        spread = deviation + 0.3 * deviation.mean()
-        spread = spread * (deviation / spread).nan_to_num().square().mean().sqrt()
-        return state | {
-            "pooled_centre": centre.float(),
-            "pooled_spread": spread.clamp(min=0.05).float(),
-        }
-
     def _sums(
-        self, features: RandomFeatures, batches: Batches, class_count: int
+        self, features: Features, batches: Batches, class_count: int
     ) -> tuple[Tensor, Tensor]:
         """Of each sample's features times themselves, and times its one-hot class."""
-        head = RidgeHead(self.features)
+        head = RidgeHead(features.width)
         for x, lengths, y in self._read(batches):
             if not ((y >= 0) & (y < class_count)).all():
                 raise ValueError(f"y must be in 0..{class_count - 1}, got {y.unique().tolist()}")
-            head.add(features.expand(by_length(features.pool, x, lengths)), y)
+            head.add(features(x, lengths), y)
         gram, sums = head._totals()
-        return gram.to(features.device), pad(sums, (0, class_count - sums.shape[1])).to(
-            features.device
-        )
+        return gram, pad(sums, (0, class_count - sums.shape[1]))
 
-    def _head(self, state: Mapping[str, Tensor], task_count: int) -> RidgeHead:
-        """With a column for each class of each task. The gate keeps no counts, so they are 1."""
-        head, sums = RidgeHead(self.features), _joined(state, "class_sums", task_count)
-        counts = torch.ones(sums.shape[1], dtype=torch.int64, device="cpu")
-        head.set_extra_state({"gram": state["gram"], "sums": sums, "counts": counts})
-        return head
+    def _start(self, weights: dict[str, Tensor]) -> None:
+        # Plain CPU tensors, not buffers: DistributedDataParallel would broadcast those at every
+        # step, and `.half()` would ruin the sums.
+        self._state = weights | {"gram": _gram.empty(features_of(weights).width)}
 
     def _empty_copy(self) -> "AnalyticGate":
         return AnalyticGate(self.input_size, self.units, self.features)
 
     def _grow_to(self, state: Mapping[str, Any]) -> None:
+        """A state brings its own kind of features, and its own form of the Gram matrix."""
+        if not self.class_counts:
+            self._start(
+                _reservoir.blank(self.input_size, self.units, self.features)
+                if has_reservoir(state)
+                else _convolutions.blank(self.input_size, self.features)
+            )
+        width = features_of(self._state).width
+        if "gram" in state and _gram.fits(state["gram"], width):
+            self._state["gram"] = state["gram"].float()
         while (key := f"weight_{len(self.class_counts)}") in state:
-            blank = torch.zeros(self.features, state[key].shape[-1], device="cpu")
+            blank = torch.zeros(width, state[key].shape[-1], dtype=torch.float32, device="cpu")
             self._state |= {key: blank, key.replace("weight", "class_sums"): blank}
             self.class_counts.append(blank.shape[1])
 
@@ -240,7 +223,7 @@ class AnalyticGate(Gate, GrowingModule):
         own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             self._check_fits(own)
-        self._grow_to(own)
+            self._grow_to(own)
         self._state = {
             name: own[name].detach().to("cpu", value.dtype, copy=True)
             for name, value in self._state.items()

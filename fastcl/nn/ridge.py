@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
 from fastcl._checks import check_per_sample, check_tensors, checked_count, checked_positive
+from fastcl.nn import _gram
 
-_ROUNDING = 1e-5  # More ridge, as a share of the diagonal, to outweigh the stored sums' rounding.
 _ROWS_AT_ONCE = 1024  # Adding to the Gram matrix costs much the same for any fewer.
 
 
@@ -22,7 +22,8 @@ class RidgeHead(nn.Module):
 
     It keeps two sums over the features, so any order or split of the samples gives the weights of
     training on them all at once. It solves when it is next asked, not on each update. Its state is
-    on the CPU, in float64, and grows with the square of `features`.
+    on the CPU, in float64. It grows with the samples until they are half as many as `features`,
+    and is then of a fixed size, which follows the square of `features`.
 
     Args:
         features: The width F of its input.
@@ -41,7 +42,7 @@ class RidgeHead(nn.Module):
         self.features = checked_count("features", features)
         self.ridge = checked_positive("ridge", ridge)
         # None of these is changed in place, so a copy can share them.
-        self._gram: Tensor | None = None  # its lower triangle
+        self._gram = _gram.empty(self.features)
         self._sums = torch.zeros(self.features, 0, dtype=torch.float64, device="cpu")
         self._counts = torch.zeros(0, dtype=torch.int64, device="cpu")
         self._pending: tuple[tuple[Tensor, Tensor], ...] = ()
@@ -94,11 +95,16 @@ class RidgeHead(nn.Module):
     def get_extra_state(self) -> dict[str, Any]:
         solution = self._solved()._asdict() if len(self._counts) else None
         gram, sums = self._totals()
-        return {"gram": gram.float(), "sums": sums, "counts": self._counts, "solution": solution}
+        return {
+            "gram": _gram.anonymous(gram).float(),
+            "sums": sums,
+            "counts": self._counts,
+            "solution": solution,
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         F, C = self.features, len(state["counts"])
-        if state["gram"].shape != (F * (F + 1) // 2,) or state["sums"].shape != (F, C):
+        if not _gram.fits(state["gram"], F) or state["sums"].shape != (F, C):
             raise ValueError(f"the state is not that of a RidgeHead with {F} features")
         self._gram, self._sums = (state[name].to("cpu", torch.float64) for name in ("gram", "sums"))
         self._counts, self._pending, self._pending_count = state["counts"].cpu(), (), 0
@@ -110,8 +116,9 @@ class RidgeHead(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         if len(self._counts):
             self._solved()
-        self._flush()  # A pickle holds sums, and no sample's own features.
-        return super().__getstate__()
+        # A pickle holds sums, and no sample's own features.
+        gram, _ = self._totals()
+        return super().__getstate__() | {"_gram": _gram.anonymous(gram)}
 
     def _check(self, features: Tensor) -> None:
         if check_tensors(("features", features, "BF"))["F"] != self.features:
@@ -121,50 +128,26 @@ class RidgeHead(nn.Module):
 
     def _totals(self) -> tuple[Tensor, Tensor]:
         self._flush()
-        size = self.features * (self.features + 1) // 2
-        return self._sums.new_zeros(size) if self._gram is None else self._gram, self._sums
-
-    def _rows(self) -> tuple[Tensor, Tensor]:
-        rows, labels = (torch.cat(parts) for parts in zip(*self._pending, strict=True))
-        return rows.double(), one_hot(labels, len(self._counts)).to(rows.device, torch.float64)
+        return self._gram, self._sums
 
     def _flush(self) -> None:
         if not self._pending:
             return
-        rows, targets = self._rows()
-        gram = (rows.T @ rows).cpu()[self._lower()]
-        sums = (rows.T @ targets).cpu()
-        self._gram = gram if self._gram is None else gram.add_(self._gram)
+        rows, labels = (torch.cat(parts) for parts in zip(*self._pending, strict=True))
+        rows = rows.double()
+        sums = (rows.T @ one_hot(labels, len(self._counts)).to(rows)).cpu()
+        self._gram = _gram.added(self._gram, rows)
         self._sums = sums + pad(self._sums, (0, sums.shape[1] - self._sums.shape[1]))
         self._pending, self._pending_count = (), 0
-
-    def _lower(self) -> Tensor:
-        return torch.ones(self.features, self.features, dtype=torch.bool, device="cpu").tril_()
 
     def _solved(self) -> _Solution:
         if self._solution is not None:
             return self._solution
         if not len(self._counts):
             raise RuntimeError("the head has learned no sample yet")
-        # With few samples, the same solution comes from their own, smaller Gram matrix.
-        is_small = self._gram is None and self._pending_count < self.features
-        if is_small:
-            rows, right = (own.cpu() for own in self._rows())
-            matrix = rows @ rows.T
-        else:
-            triangle, right = self._totals()
-            matrix = right.new_zeros(self.features, self.features).masked_scatter_(
-                self._lower(), triangle
-            )
-        ridge = self.ridge + _ROUNDING * float(matrix.trace()) / self.features
-        matrix.diagonal().add_(ridge)
-        factor = torch.linalg.cholesky(matrix)  # It reads only the lower triangle.
-        weight = torch.cholesky_solve(right, factor)
-        if is_small:
-            weight, right = rows.T @ weight, rows.T @ right
-
+        gram, sums = self._totals()
+        weight, freedom = _gram.solve(gram, sums, self.ridge)
         count = max(int(self._counts.sum()), 1)
-        leverage = (len(matrix) - ridge * float(torch.cholesky_inverse(factor).trace())) / count
-        fitted = float((right * weight).sum()) / count
+        fitted, leverage = float((sums * weight).sum()) / count, freedom() / count
         self._solution = _Solution(weight, 1 - (1 - fitted) / max(1 - leverage, 1e-9))
         return self._solution

@@ -209,7 +209,7 @@ def test_a_runs_model_answers_as_it_was_scored_and_learns_on(method, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"format": 2}, "upgrade"), ({"model": {}}, "damaged")]
+    ("change", "cause"), [({"format": 3}, "upgrade"), ({"model": {}}, "damaged")]
 )
 def test_a_file_that_cannot_be_opened_says_why(change, cause):
     taught(SMALL).save("model.pt")

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,13 @@ from helpers import run_python
 from torch import nn
 from torch.export import Dim
 
-from fastcl.estimators import FeatureClassifier
+from fastcl.estimators import FeatureClassifier, load
 from fastcl.nn import GIM, LMN, LSTM
 
 WITHOUT_TORCH = """
 import json, sys
 sys.modules.update(torch=None, fastcl=None, onnx=None)
+from pathlib import Path
 import numpy, onnxruntime
 session = onnxruntime.InferenceSession("model.onnx")
 answers = [session.run(["probabilities", "novelty"], dict(numpy.load(f"{n}.npz"))) for n in "ab"]
@@ -51,6 +53,12 @@ def test_sequences_agree_without_torch(name, forgotten):
     )
     blends = [(x + X[index - 1].mean(0)) / 2 for index, x in enumerate(X)]  # These leave doubt.
     assert_agrees(classifier, [X + blends, [X[0][:1]]], padded)
+
+
+@pytest.mark.parametrize("file", ["classifier-1/analytic.pt", "format-1/analytic.pt"])
+def test_stored_reservoirs_agree_too(file):
+    X = [np.random.default_rng(T).normal(size=(T, 2)) for T in (1, 3, 4)]
+    assert_agrees(load(Path(__file__).parents[1] / "stored" / file), [X, X[:1]], padded)
 
 
 def test_named_channels_keep_the_users_order():

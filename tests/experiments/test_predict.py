@@ -58,7 +58,7 @@ def test_in_python(folder):
 
 
 def newer(path):
-    torch.save(torch.load(path) | {"format": 2}, "model.pt")
+    torch.save(torch.load(path) | {"format": 3}, "model.pt")
 
 
 def flipped(path):
@@ -81,7 +81,7 @@ def flipped(path):
             lambda path: torch.save(torch.load(path) | {"state": {}}, "model.pt"),
             "is a damaged model",
         ),
-        (newer, "has format 2, and this fastcl reads up to 1"),
+        (newer, "has format 3, and this fastcl reads up to 2"),
         (lambda path: None, "model.pt: no such file"),
     ],
 )

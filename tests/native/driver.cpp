@@ -90,6 +90,12 @@ void run_all() {
   const Autoencoder<T> autoencoder{weight, a.input((H + 1) * 4 * H, .3), a.input((H + 1) * D), H};
   kernels.score({B, S, D, 1, lengths, x, &autoencoder, a.output(B)}, 1);
 
+  const Index dilations[] = {1, 2}, windows[] = {3, 1}, filters = 2 * kGroup;
+  kernels.pool_convolutions({B, S, D, filters, lengths, dilations, windows, x,
+                             a.input((D + kTaps + 1 + 2 * kThresholds) * filters),
+                             a.output(B * 2 * kThresholds * filters)},
+                            1);
+
   const T* rows = a.input(K * P);
   std::vector<T> grad(P);
   for (Index i = 0; i < P; ++i) grad[i] = T(0.5) - rows[i] - rows[4 * P + i];

@@ -8,7 +8,7 @@ from torch import nn
 
 import fastcl
 from fastcl.nn import GIM, AnalyticGate
-from fastcl.nn._reservoir import RandomFeatures
+from fastcl.nn._features import features_of
 
 TASKS = [[7, 3], [-1, 100], [4, 8, 5]]
 SMALL = {"gate": "analytic", "gate_size": 16, "gate_features": 200}
@@ -32,21 +32,60 @@ def learned(tasks=3, make_loader=lambda task: [task_batch(task)], **options):
     return gim
 
 
-def test_equals_ridge_regression_on_all_tasks_at_once():
-    gate, batches = AnalyticGate(2, 8, 60), []
+@pytest.mark.parametrize(
+    ("features", "size", "gram_rows"),
+    [(30, 700, None), (600, 100, 402), (600, 200, None)],
+    ids=["narrow", "few samples", "few at first"],
+)
+def test_equals_ridge_regression_on_all_tasks_at_once(features, size, gram_rows):
+    gate, batches, F = AnalyticGate(2, features=features), [], 2 * features
     for count in (2, 3):
-        x, lengths = ragged(torch.randn(700, 4, 2) + count)
-        batches.append((x, lengths, torch.randint(count, (700,))))
+        x, lengths = ragged(torch.randn(size, 4, 2) + count)
+        batches.append((x, lengths, torch.randint(count, (size,))))
+        state, gate = reloaded(gate.state_dict()), AnalyticGate(2, features=features)
+        gate.load_state_dict(state)
         gate.learn_task([batches[-1], batches[-1], [part[:1] for part in batches[-1]]], count)
     x, lengths, y = (torch.cat([a, a, a[:1], b, b, b[:1]]) for a, b in zip(*batches, strict=True))
-    y[1401:] += 2
-    features = RandomFeatures(gate.state_dict(), x.device)
-    phi = features.expand(features.pool(x, lengths)).double()
-    ridge = 0.005 + 1e-5 * phi.square().sum() / 60
+    y[2 * size + 1 :] += 2
+    phi = features_of(gate.state_dict())(x, lengths).double()
+    ridge = 0.003 + 1e-5 * phi.square().sum() / F
     weight = torch.linalg.solve(
-        phi.T @ phi + ridge * torch.eye(60), phi.T @ torch.eye(5).double()[y]
+        phi.T @ phi + ridge * torch.eye(F), phi.T @ torch.eye(5).double()[y]
     )
     assert_near(gate.scores(x, lengths), phi @ weight, 1e-3)
+    assert gate.state_dict()["gram"].shape == ((gram_rows, F) if gram_rows else (F * (F + 1) // 2,))
+
+
+def test_a_small_state_holds_the_gram_matrix_and_no_sample():
+    gate, (x, lengths, _) = AnalyticGate(2), task_batch(0, 20)
+    gate.learn_task([(x, lengths, torch.arange(20) % 2)], 2)
+    phi, factor = features_of(gate.state_dict())(x, lengths), gate.state_dict()["gram"]
+    assert_near(factor.T @ factor, phi.T @ phi, 1e-5)
+    # Orthogonal rows are the matrix's eigenvectors, which the matrix alone determines.
+    assert_near(factor @ factor.T, factor.square().sum(1).diag(), 1e-5)
+    assert sum(value.nbytes for value in gate.state_dict().values()) < 1e6
+
+
+def test_the_order_of_the_first_task_changes_nothing():
+    (x, lengths, _), y, scores = task_batch(0, 600), torch.arange(600) % 2, []
+    for parts in (torch.arange(600).split(600), torch.randperm(600).split(70)):
+        torch.manual_seed(1)
+        gate = AnalyticGate(2, features=100)
+        gate.learn_task([(x[rows], lengths[rows], y[rows]) for rows in parts], 2)
+        scores.append(gate.scores(x, lengths))
+    assert_near(*scores, 1e-3)
+
+
+def test_tells_a_short_pattern_anywhere_in_a_long_series():
+    def batch():
+        x, y = 0.3 * torch.randn(60, 600, 1), torch.arange(60) % 2
+        for row, start in enumerate(torch.randint(560, (60,))):
+            x[row, start : start + 40, 0] += torch.sin((0.5 + 0.5 * y[row]) * torch.arange(40))
+        return x, None, y
+
+    gate, (x, _, y) = AnalyticGate(1), batch()
+    gate.learn_task([batch()], 2)
+    assert (gate.scores(x).argmax(1) == y).float().mean() > 0.95
 
 
 @pytest.mark.parametrize(

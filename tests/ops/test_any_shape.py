@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import fastcl
 from fastcl.ops import gem_project, lmn
+from fastcl.ops._convolution import pool_convolutions
 from fastcl.ops._scoring import score
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -101,6 +102,25 @@ def test_projection(K, P, margin, dtype, layout, machine):
         with fastcl.backend("torch"):
             expected = gem_project(grad, rows, margin=margin)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
+
+
+@SEEDED
+@given(
+    st.integers(0, 6),
+    st.integers(1, 40) | st.sampled_from([511, 512, 513]),
+    st.integers(1, 20),
+    st.lists(st.tuples(st.integers(1, 50), st.integers(1, 90)), min_size=1, max_size=4),
+    dtypes,
+    layouts,
+    machines,
+)
+def test_convolutions(B, T, D, groups, dtype, layout, machine):
+    with running_on(machine):
+        weight, spans = op_cases.make_filters(D, len(groups), dtype), [*zip(*groups, strict=True)]
+        x, lengths = with_lengths(torch.randn(B, T, D, dtype=dtype), is_ragged=True)
+        actual = pool_convolutions(layout(x), lengths, layout(weight), *spans)
+        with fastcl.backend("torch"):
+            assert_near(actual, pool_convolutions(x.double(), lengths, weight.double(), *spans))
 
 
 @pytest.mark.parametrize("letter", "TDHM")

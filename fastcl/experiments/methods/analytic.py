@@ -38,7 +38,7 @@ class AnalyticLearner(Learner):
     def save_model(self, path: Path) -> None:
         from fastcl.estimators import SequenceClassifier  # These import scikit-learn.
         from fastcl.estimators.base import Knowledge
-        from fastcl.estimators.models import ReservoirModel
+        from fastcl.estimators.models import SequenceModel
 
         stream, names = self.stream, np.array(self.stream.class_names)
         labels = torch.tensor([label for task in stream.tasks for label in task.classes])
@@ -46,7 +46,7 @@ class AnalyticLearner(Learner):
             minlength=len(names)
         )
         scaling: Any = stream.scaling
-        model = ReservoirModel.of_gate(self.model, scaling, labels, counts)
+        model = SequenceModel.of_gate(self.model, scaling, labels, counts)
         known = Knowledge(model, names, counts.numpy(), counts.numpy() > 0, 0, stream.longest)
         SequenceClassifier._knowing(known, features=self.model.features).save(path)
 

@@ -25,7 +25,7 @@ from fastcl.experiments.results import Matrix, Run
 from fastcl.experiments.running import scores
 from fastcl.experiments.running.randomness import seed_everything
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 # Receives the task's index, and the share of it that is done.
 OnStep = Callable[[int, float], None]
