@@ -37,8 +37,9 @@ def calibrated(
             yield x[real_steps(lengths, x.shape[1])[..., 0]].cpu().double()
 
     width = len(weights["input_centre"])
-    usual = usual_range_over(frames(), width, ranks)
-    centre, spread = moments((without_glitches(own, *usual) for own in frames()), width, ranks)
+    # About the median, float32 keeps the digits of quiet signals among loud ones.
+    centre, reach = usual_range_over(frames(), width, ranks)
+    _, spread = moments((without_glitches(own, centre, reach) for own in frames()), width, ranks)
     # A channel that is constant, to within rounding, may come alive in a later task.
     spread = torch.where(spread > 1e-12 * centre.abs(), spread, 1)
     calibrate = _reservoir.calibrated if has_reservoir(weights) else _random_filters.calibrated

@@ -23,7 +23,8 @@ from fastcl.ops._lengths import clean_padding
 
 _SEQUENCES, _STEPS = 256, 4096  # of the sample
 # These, and the shares of each kind of filter, were chosen on validation data.
-_MOST_CHANNELS, _STEEPNESS, _LEAST_THRESHOLD, _POSITION_WEIGHT = 9, 25, 1e-5, 0.7
+_MOST_CHANNELS, _STEEPNESS, _STEEPEST, _POSITION_WEIGHT = 9, 25, 3e4, 0.7
+_ENOUGH_STEPS = 32
 
 
 def calibrated(
@@ -45,12 +46,13 @@ def calibrated(
     alone = [(x[None], length[None]) for x, length in zip(sample, lengths, strict=True)]
     shares = torch.cat([shares_of(*own, filters, spans, count) for own in alone])
     outlines = torch.cat([outline_of(*own, terms) for own in alone])
+    trust = min(usual / _ENOUGH_STEPS, 1) ** 0.5  # A share of a few steps is mostly noise.
     return {
         **weights,
         "spans": torch.tensor(spans),
         "filters": filters,
         "share_centre": shares.mean(0),
-        "share_scale": _share_scale(shares.std(0, correction=0)),
+        "share_scale": trust * _share_scale(shares.std(0, correction=0)),
         "waves": _waves(outlines, usual, weights["waves"].shape[2], generator),
     }
 
@@ -101,9 +103,8 @@ def _filters(frames: Tensor, lengths: Tensor, spans: Spans, generator: torch.Gen
     quantiles = (torch.arange(THRESHOLDS)[:, None] + uniform(THRESHOLDS, K)) / THRESHOLDS
     places = (quantiles * (_STEPS - 1)).long()
     thresholds = torch.from_numpy(ranked).T.gather(0, places)
-    # At 0, rounding alone would put a flat stretch of signal on one side or the other.
-    thresholds = thresholds.where(thresholds.abs() > _LEAST_THRESHOLD, _LEAST_THRESHOLD)
-    slopes = _STEEPNESS / thresholds.abs()
+    # Near 0, a steeper ramp would let rounding move a flat stretch of signal across it.
+    slopes = (_STEEPNESS / thresholds.abs()).clamp(max=_STEEPEST)
     return torch.cat([mix, taps / sizes, slack[None], slopes, 0.5 - slopes * thresholds])
 
 

@@ -10,7 +10,7 @@ from helpers import run_python
 from torch import nn
 from torch.export import Dim
 
-from fastcl.estimators import FeatureClassifier, load
+from fastcl.estimators import FeatureClassifier, SequenceClassifier, load
 from fastcl.nn import GIM, LMN, LSTM
 
 WITHOUT_TORCH = """
@@ -59,6 +59,14 @@ def test_sequences_agree_without_torch(name, forgotten):
 def test_stored_reservoirs_agree_too(file):
     X = [np.random.default_rng(T).normal(size=(T, 2)) for T in (1, 3, 4)]
     assert_agrees(load(Path(__file__).parents[1] / "stored" / file), [X, X[:1]], padded)
+
+
+def test_quiet_signals_among_loud_ones_agree():
+    random, y = np.random.default_rng(0), np.arange(120) % 4
+    sizes = 10.0 ** random.choice([-4, -4, -4, 1], (120, 1, 1))
+    waves = 2 + np.sin((1 + 0.1 * y[:, None, None]) * np.arange(30)[:, None])
+    X = [*(sizes * (waves + random.normal(size=waves.shape))).astype(np.float32)]
+    assert_agrees(SequenceClassifier(random_state=0).fit(X[:80], y[:80]), [X[80:], X[:1]], padded)
 
 
 def test_named_channels_keep_the_users_order():
