@@ -135,6 +135,27 @@ struct Convolution {
   T* pooled;  // [B, 2, kThresholds, filters]
 };
 
+// With `incoming`, this is the backward pass, and `result` is the gradient of x. CPU only.
+template <class T>
+struct Kaf {
+  Index outer, units, inner, points;
+  double boundary;
+  bool is_gaussian;   // or else softplus
+  const T* x;         // [outer, units, inner]
+  const T* alpha;     // [units, points]
+  const T* incoming;  // like x, or null
+  T* result;          // like x
+  T* grad_alpha;      // like alpha
+};
+
+// result = base + scale * weight * (x - anchor). The last two may be null. CPU only.
+template <class T>
+struct Pull {
+  Index size;
+  const T *x, *anchor, *weight, *base;
+  T* result;
+};
+
 // The encoder and decoder are LSTM matrices, and the readout has its bias as its last row too.
 template <class T>
 struct Autoencoder {

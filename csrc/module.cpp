@@ -71,9 +71,33 @@ void pool_convolutions(int threads, Sizes sizes, const std::vector<Index>& dilat
 }
 
 template <class T>
+void kaf(int threads, Sizes sizes, double boundary, bool is_gaussian, Address x, Address alpha,
+         Address incoming, Address result, Address grad_alpha) {
+  const pybind11::gil_scoped_release without_gil;
+  cpu::active_kernels<T>().kaf(
+      {sizes[0], sizes[1], sizes[2], sizes[3], boundary, is_gaussian, pointer<T>(x),
+       pointer<T>(alpha), pointer<T>(incoming), pointer<T>(result), pointer<T>(grad_alpha)},
+      threads);
+}
+
+template <class T>
+double pull(int threads, const std::vector<std::array<Address, 5>>& arrays,
+            const std::vector<Index>& sizes, double scale) {
+  const pybind11::gil_scoped_release without_gil;
+  std::vector<Pull<T>> terms;
+  for (const auto& [x, anchor, weight, base, result] : arrays) {
+    terms.push_back({sizes.at(terms.size()), pointer<T>(x), pointer<T>(anchor), pointer<T>(weight),
+                     pointer<T>(base), pointer<T>(result)});
+  }
+  return cpu::active_kernels<T>().pull(terms.data(), terms.size(), scale, threads);
+}
+
+template <class T>
 void bind_cpu_only(pybind11::module_ module) {
   module.def("weight_gradients", &weight_gradients<T>);
   module.def("pool_convolutions", &pool_convolutions<T>);
+  module.def("kaf", &kaf<T>);
+  module.def("pull", &pull<T>);
 }
 
 }  // namespace
@@ -82,7 +106,7 @@ void bind_cpu_only(pybind11::module_ module) {
 PYBIND11_MODULE(_C, module) {
   using namespace fastcl;
   // Raise this, and its copy in fastcl/ops/_extension.py, when a signature or layout changes.
-  module.attr("interface") = 4;
+  module.attr("interface") = 5;
   module.attr("compiler") = FASTCL_COMPILER;
 
   pybind11::module_ host = module.def_submodule("cpu");

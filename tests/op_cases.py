@@ -8,6 +8,7 @@ from helpers import assert_near, padded
 import fastcl
 from fastcl.ops import lmn
 from fastcl.ops._convolution import GROUP, TAPS, THRESHOLDS
+from fastcl.ops._kaf import kaf, kaf_reference
 from fastcl.ops._lstm import lstm
 from fastcl.ops._scoring import score
 
@@ -94,3 +95,19 @@ def make_filters(D, groups, dtype=torch.float64):
     weight[:D] /= math.sqrt(D * TAPS)
     weight[D + TAPS] = torch.tensor([0, 0.5, math.inf])[torch.randint(3, weight.shape[1:])]
     return weight
+
+
+def assert_kaf_equals_formula(x, alpha, basis, dim, layout=lambda tensor: tensor):
+    incoming, outcomes = torch.randn_like(x), []
+    for run, prepare in (
+        (lambda x, alpha: kaf(x, alpha, basis, dim), layout),
+        (
+            lambda x, a: kaf_reference(x.movedim(dim, -1), a, basis).movedim(-1, dim),
+            torch.Tensor.double,
+        ),
+    ):
+        leaves = [prepare(own).detach().requires_grad_() for own in (x, alpha)]
+        output = run(*leaves)
+        outcomes.append([output, *torch.autograd.grad(output, leaves, prepare(incoming))])
+    for actual, expected in zip(*outcomes, strict=True):
+        assert_near(actual, expected)

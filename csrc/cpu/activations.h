@@ -1,4 +1,4 @@
-// tanh and the LSTM cell on vectors, both built on exp(x) - 1.
+// The exponential on vectors, and what is built on it: tanh, the sigmoid and the LSTM cell.
 #pragma once
 
 #include "cpu/simd.h"
@@ -38,26 +38,53 @@ FASTCL_INLINE Vec<T> taylor_tail(Vec<T> r, Vec<T> r2) {
   }
 }
 
+// exp(x) = power * (1 + rest), where power is a power of two that T must be able to hold.
+template <class T>
+struct Exponential {
+  FASTCL_INLINE explicit Exponential(Vec<T> x) {
+    using Format = FloatFormat<T>;
+    using Bits = Vec<typename Format::Bits>;
+    constexpr double kLn2 = 0.693147180559945309417;
+    // x = n ln(2) + r. Adding kShift rounds n and leaves its biased value in the lowest bits.
+    // ln(2) is rounded to T, which costs n ulps where the callers' slopes have fallen by 2^-n.
+    constexpr T kShift =
+        T(1.5) * (std::uint64_t{1} << Format::kFractionBits) + Format::kExponentBias;
+    const Vec<T> shifted = x * T(1 / kLn2) + kShift;
+    const Vec<T> r = x - (shifted - kShift) * T(kLn2), r2 = r * r;
+    power = (Vec<T>)((Bits)shifted << Format::kFractionBits);
+    rest = r + r2 * taylor_tail<T, 2>(r, r2);
+  }
+
+  Vec<T> power, rest;
+};
+
 // exp(x) - 1, accurate near zero. x is cut to [-40, 40]: tanh and the sigmoid have saturated by
 // then, and the product of two results still fits a float. NaN passes through.
 template <class T>
 FASTCL_INLINE Vec<T> exp_minus_one(Vec<T> x) {
-  using Format = FloatFormat<T>;
-  using Bits = Vec<typename Format::Bits>;
-  constexpr double kLn2 = 0.693147180559945309417;
   const Vec<T> low = splat(T(-40)), high = splat(T(40));
   x = low > x ? low : x;
   x = high < x ? high : x;
+  const Exponential<T> e(x);
+  return e.power * e.rest + (e.power - T(1));
+}
 
-  // x = n ln(2) + r. Adding kShift rounds n and leaves its biased value in the lowest bits.
-  // ln(2) is rounded to T, which costs n ulps where the callers' slopes have fallen by 2^-n.
-  constexpr T kShift = T(1.5) * (std::uint64_t{1} << Format::kFractionBits) + Format::kExponentBias;
-  const Vec<T> shifted = x * T(1 / kLn2) + kShift;
-  const Vec<T> r = x - (shifted - kShift) * T(kLn2);
-  const Vec<T> power = (Vec<T>)((Bits)shifted << Format::kFractionBits);
+// For x up to 80. It gives 0 for what T could not hold, and NaN passes through.
+template <class T>
+FASTCL_INLINE Vec<T> exp(Vec<T> x) {
+  const Exponential<T> e(x);
+  return x < splat(T(sizeof(T) == 4 ? -85 : -400)) ? Vec<T>{} : e.power * e.rest + e.power;
+}
 
-  const Vec<T> r2 = r * r;
-  return power * (r + r2 * taylor_tail<T, 2>(r, r2)) + (power - T(1));
+// log(1 + x) for x in [0, 1], as 2 atanh(x / (2 + x)).
+template <class T>
+FASTCL_INLINE Vec<T> log_one_plus(Vec<T> x) {
+  constexpr int kTerms = sizeof(T) == 4 ? 7 : 16;
+  const Vec<T> w = x / (x + T(2)), w2 = w * w;
+  Vec<T> sum{};
+  FASTCL_UNROLL
+  for (int n = kTerms - 1; n >= 0; --n) sum = sum * w2 + T(2.0 / (2 * n + 1));
+  return w * sum;
 }
 
 template <class T>

@@ -4,9 +4,11 @@
 #include "cpu/kernels.h"
 
 #include "cpu/convolution.h"
+#include "cpu/kaf.h"
 #include "cpu/lmn.h"
 #include "cpu/lstm.h"
 #include "cpu/projection.h"
+#include "cpu/pull.h"
 #include "cpu/scoring.h"
 #include "cpu/weight_gradients.h"
 
@@ -14,9 +16,9 @@ namespace fastcl::cpu {
 namespace {
 
 template <class T>
-constexpr Kernels<T> kKernels{lmn_forward<T>,   lmn_backward<T>,     lstm_forward<T>,
-                              lstm_backward<T>, weight_gradients<T>, pool_convolutions<T>,
-                              score<T>,         project<T>};
+constexpr Kernels<T> kKernels{
+    lmn_forward<T>,       lmn_backward<T>, lstm_forward<T>, lstm_backward<T>, weight_gradients<T>,
+    pool_convolutions<T>, kaf<T>,          pull<T>,         score<T>,         project<T>};
 
 }  // namespace
 

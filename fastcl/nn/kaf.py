@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from fastcl._checks import (
     check_choice,
@@ -14,6 +13,7 @@ from fastcl._checks import (
     checked_positive,
 )
 from fastcl._precision import narrowed, widened, without_autocast
+from fastcl.ops._kaf import Basis, kaf
 
 
 class KAF(nn.Module):
@@ -65,27 +65,17 @@ class KAF(nn.Module):
             )
         # A fitted alpha has large entries that cancel, which half precision cannot follow.
         with without_autocast(x.device):
-            mixed = (self._features(widened(x).movedim(self.dim, -1)) * widened(self.alpha)).sum(-1)
-        return narrowed(mixed.movedim(-1, self.dim), x.dtype)
+            return narrowed(kaf(widened(x), widened(self.alpha), self._basis(), self.dim), x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.units}, points={self.points}, kernel={self.kernel}"
 
-    def _grid(self, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-        return torch.linspace(
-            -self.boundary, self.boundary, self.points, dtype=dtype, device=device
-        )
-
-    def _features(self, x: Tensor) -> Tensor:
-        offsets = x[..., None] - self._grid(x.dtype, x.device)
-        if self.kernel == "softplus":
-            return softplus(offsets)
-        spacing = 2 * self.boundary / (self.points - 1)
-        return (offsets.square() * (-1 / (8 * spacing**2))).exp()
+    def _basis(self) -> Basis:
+        return Basis(self.kernel, self.points, self.boundary)
 
     @torch.no_grad()
     def _fit(self, activation: Callable[[Tensor], Tensor]) -> Tensor:
         """Kernel ridge regression on the grid, in float64."""
-        grid = self._grid(torch.float64, "cpu")
-        matrix = self._features(grid) + 1e-4 * torch.ones_like(grid).diag()
+        grid = self._basis().grid(torch.float64, "cpu")
+        matrix = self._basis().values(grid) + 1e-4 * torch.ones_like(grid).diag()
         return torch.linalg.solve(matrix, activation(grid))

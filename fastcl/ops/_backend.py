@@ -36,6 +36,13 @@ def use_kernel(
     return not obstacle
 
 
+def use_cpu_kernel(op: str, like: torch.Tensor) -> bool:
+    """For an op with no CUDA kernel. Its reference serves other devices, under any backend."""
+    device = like.device
+    is_served = device.type == "cpu" and not _extension.is_cuda(device)
+    return is_served and use_kernel(op, device, like.dtype)
+
+
 def _obstacle(
     op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], warns: bool
 ) -> str:

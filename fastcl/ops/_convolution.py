@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastcl.ops import _extension
-from fastcl.ops._backend import use_kernel
+from fastcl.ops._backend import use_cpu_kernel
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._lengths import clean_padding
 from fastcl.ops._library import define
@@ -40,8 +39,7 @@ def pool_convolutions(
             f"weight must be {list(shape)} in {x.dtype} on {x.device}, "
             f"got {list(weight.shape)} in {weight.dtype} on {weight.device}"
         )
-    has_kernel = x.is_cpu and not _extension.is_cuda(x.device)
-    pool = _native if has_kernel and use_kernel("convolution", x.device, x.dtype) else _reference
+    pool = _native if use_cpu_kernel("convolution", x) else _reference
     return pool(x.detach(), lengths, weight.detach(), dilations, windows)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INTERFACE = 4  # Must equal the number in csrc/module.cpp.
+INTERFACE = 5  # Must equal the number in csrc/module.cpp.
 
 
 def _load() -> tuple[Any, str]:
@@ -90,15 +90,14 @@ def cuda_serves(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[
 launch_count = 0  # Lets a run report whether it used any kernel.
 
 
-def launch(kernel: str, like: Tensor, *arguments: Any) -> None:
+def launch(kernel: str, like: Tensor, *arguments: Any) -> Any:
     """Runs `kernel` for the dtype and device of `like`."""
     global launch_count
     launch_count += 1
     if is_cuda(device := like.device):
         with cuda_target(device) as target:
-            _function(cuda, like.dtype, kernel)(target, *arguments)
-    else:
-        _function(module.cpu, like.dtype, kernel)(torch.get_num_threads(), *arguments)
+            return _function(cuda, like.dtype, kernel)(target, *arguments)
+    return _function(module.cpu, like.dtype, kernel)(torch.get_num_threads(), *arguments)
 
 
 def _function(kernels: Any, dtype: torch.dtype, name: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastcl.ops._pull import Term, penalty
 from fastcl.strategies._parameters import ByName, cloned, following
 
 
@@ -26,9 +27,8 @@ class QuadraticPenalty:
 
     def value(self, parameters: ByName, start: Tensor) -> Tensor:
         """`start` plus the sum of importance * (parameter - anchor)^2."""
-        for _, parameter, importance, anchor in self.terms(parameters):
-            start = start + (importance * (parameter - anchor).square()).sum().to(start.device)
-        return start
+        terms = [Term(own, anchor, weight) for _, own, weight, anchor in self.terms(parameters)]
+        return penalty(terms, start)
 
     def state(self) -> dict[str, Any]:
         return {"importance": cloned(self.importance), "anchor": cloned(self.anchor)}

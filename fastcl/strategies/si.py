@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastcl._batches import Batch
 from fastcl._checks import checked_non_negative, checked_positive
 from fastcl._model import outside_inference_mode
+from fastcl.ops._pull import Term, pull
 from fastcl.strategies._gradients import require_gradients
 from fastcl.strategies._parameters import ByName, cloned, copy_of, following
 from fastcl.strategies._quadratic import QuadraticPenalty
@@ -59,9 +60,20 @@ class SI(Strategy):
         if not self._is_repeating:
             self.after_step()  # in case the loop left it out
             self._open(parameters)
+        terms = []
         for _, parameter, importance, anchor in penalised:
-            if parameter.requires_grad:
-                _add_gradient(parameter, (parameter - anchor).mul_(importance), 2 * self.strength)
+            if not parameter.requires_grad:
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            grad = parameter.grad
+            if grad.is_sparse:
+                force = (parameter - anchor).mul_(importance).to(parameter.dtype)
+                grad.add_(force.to_sparse(grad.sparse_dim()), alpha=2 * self.strength)
+            else:
+                terms.append(Term(parameter, anchor, importance, grad, grad))
+        if terms:
+            pull(terms, terms[0].anchor.new_zeros(()), 2 * self.strength)
 
     def _open(self, parameters: ByName) -> None:
         for name, parameter in parameters.items():
@@ -76,13 +88,13 @@ class SI(Strategy):
     @torch.no_grad()
     def after_step(self) -> None:
         steps, self._open_step = self._open_step, []
-        terms = [before.sub_(parameter).mul_(grad) for _, parameter, grad, before in steps]
-        if not all(term.sum().isfinite() for term in terms):
-            return  # An overflow, whose step a scaler has skipped.
-        for (name, parameter, _, _), term in zip(steps, terms, strict=True):
-            if name in self._path:
-                term += following(name, self._path[name], parameter)
-            self._path[name] = term
+        terms = []
+        for name, parameter, grad, before in steps:
+            path = following(name, self._path[name], parameter) if name in self._path else None
+            terms.append(Term(before, parameter, grad, path, before))
+        # What is not finite is an overflow, whose step a scaler has skipped.
+        if terms and pull(terms, terms[0].x.new_zeros(())).isfinite():
+            self._path.update({name: path for name, _, _, path in steps})
 
     @torch.no_grad()
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
@@ -117,11 +129,3 @@ class SI(Strategy):
         loaded = QuadraticPenalty.from_state(state), cloned(state["path"]), cloned(state["start"])
         self._quadratic, self._path, self._start = loaded
         self._open_step = []
-
-
-def _add_gradient(parameter: Tensor, pull: Tensor, factor: float) -> None:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    if parameter.grad.is_sparse:
-        pull = pull.to(parameter.dtype).to_sparse(parameter.grad.sparse_dim())
-    parameter.grad.add_(pull, alpha=factor)

@@ -96,6 +96,26 @@ void run_all() {
                              a.output(B * 2 * kThresholds * filters)},
                             1);
 
+  for (const bool is_gaussian : {true, false}) {
+    Kaf<T> kaf{B,
+               S,
+               H,
+               20,
+               3,
+               is_gaussian,
+               a.input(B * S * H, 4),
+               a.input(S * 20),
+               nullptr,
+               a.output(B * S * H),
+               nullptr};
+    kernels.kaf(kaf, 1);
+    kaf.incoming = incoming.data, kaf.result = a.output(B * S * H),
+    kaf.grad_alpha = a.output(S * 20);
+    kernels.kaf(kaf, 1);
+  }
+  const Pull<T> term{P, a.input(P), a.input(P), a.input(P), a.input(P), a.output(P)};
+  *a.output(1) = T(kernels.pull(&term, 1, 0.5, 1));
+
   const T* rows = a.input(K * P);
   std::vector<T> grad(P);
   for (Index i = 0; i < P; ++i) grad[i] = T(0.5) - rows[i] - rows[4 * P + i];

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 import fastcl
 from fastcl.ops import gem_project, lmn
 from fastcl.ops._convolution import pool_convolutions
+from fastcl.ops._kaf import Basis
+from fastcl.ops._pull import Term, pull
 from fastcl.ops._scoring import score
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -121,6 +123,35 @@ def test_convolutions(B, T, D, groups, dtype, layout, machine):
         actual = pool_convolutions(layout(x), lengths, layout(weight), *spans)
         with fastcl.backend("torch"):
             assert_near(actual, pool_convolutions(x.double(), lengths, weight.double(), *spans))
+
+
+@SEEDED
+@given(
+    st.tuples(batches, widths, widths),
+    st.integers(0, 2),
+    st.builds(Basis, st.sampled_from(["gaussian", "softplus"]), st.integers(2, 45), st.just(3.0)),
+    dtypes,
+    layouts,
+    machines,
+)
+def test_kaf(shape, dim, basis, dtype, layout, machine):
+    with running_on(machine):
+        x, alpha = (
+            torch.randn(shape, dtype=dtype),
+            torch.randn(shape[dim], basis.points, dtype=dtype),
+        )
+        op_cases.assert_kaf_equals_formula(x, alpha, basis, dim, layout)
+
+
+@SEEDED
+@given(st.lists(widths | st.sampled_from([0, 1025, 70_001]), max_size=4), dtypes, machines)
+def test_pull(sizes, dtype, machine):
+    with running_on(machine):
+        terms = [Term(*(torch.rand(size, dtype=dtype) for _ in range(5))) for size in sizes]
+        start, others = torch.ones((), dtype=dtype), [Term(*map(torch.clone, own)) for own in terms]
+        actual = pull(terms, start, 2.0)
+        with fastcl.backend("torch"):
+            torch.testing.assert_close((actual, terms), (pull(others, start, 2.0), others))
 
 
 @pytest.mark.parametrize("letter", "TDHM")

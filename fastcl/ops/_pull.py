@@ -1,0 +1,96 @@
+"""The pull of weights toward their anchors: a quadratic penalty and its gradient, in one pass."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastcl.ops._backend import use_cpu_kernel
+from fastcl.ops._extension import addresses, launch
+from fastcl.ops._library import are_plain, is_eager
+
+
+class Term(NamedTuple):
+    """Tensors of one shape. `result` may be any of the others."""
+
+    x: Tensor
+    anchor: Tensor
+    weight: Tensor
+    base: Tensor | None = None
+    result: Tensor | None = None
+
+
+@torch.no_grad()
+def pull(terms: Sequence[Term], start: Tensor, scale: float = 1.0) -> Tensor:
+    """Returns `start` plus the sum of `weight * (x - anchor)^2`, with no gradient.
+
+    Each `result` becomes `base + scale * weight * (x - anchor)`, where a missing base is 0.
+    """
+    native, others = _split(terms)
+    if native:
+        arrays, sizes = [addresses(*term) for term in native], [term.x.numel() for term in native]
+        start = start + launch("pull", native[0].x, arrays, sizes, scale)
+    for x, anchor, weight, base, result in others:
+        distance = x - anchor
+        force = weight * distance
+        start = start + distance.mul_(force).sum().to(start.device)
+        if result is not None:
+            result.copy_(force.mul_(scale) if base is None else base.add(force, alpha=scale))
+    return start
+
+
+def penalty(terms: Sequence[Term], start: Tensor) -> Tensor:
+    """What `pull` returns, with a gradient for each `x`."""
+    native, others = _split(terms)
+    if native:
+        start = start + _Penalty.apply(*(tensor for term in native for tensor in term[:3]))
+    for x, anchor, weight, *_ in others:
+        start = start + (weight * (x - anchor).square()).sum().to(start.device)
+    return start
+
+
+def _split(terms: Sequence[Term]) -> tuple[list[Term], list[Term]]:
+    """Those that one call of the kernel can take, and the others."""
+    if not (terms and is_eager() and use_cpu_kernel("pull", terms[0].weight)):
+        return [], list(terms)
+    native: list[Term] = []
+    others: list[Term] = []
+    dtype = terms[0].weight.dtype
+    for term in terms:
+        shape = term.x.shape
+        fits = are_plain(term) and all(
+            own is None
+            or (own.dtype is dtype and own.is_cpu and own.shape == shape and own.is_contiguous())
+            for own in term
+        )
+        (native if fits else others).append(term)
+    return native, others
+
+
+def _terms_of(tensors: Sequence[Tensor]) -> list[Term]:
+    return [Term(*tensors[first : first + 3]) for first in range(0, len(tensors), 3)]
+
+
+class _Penalty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        return pull(_terms_of(tensors), tensors[0].new_zeros(()))
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Any:
+        terms = _terms_of(ctx.saved_tensors)
+        if torch.is_grad_enabled() or not (is_eager() and are_plain((incoming,))):
+            grads = [2 * incoming * weight * (x - anchor) for x, anchor, weight, *_ in terms]
+        else:
+            grads = [torch.empty_like(term.x) for term in terms]
+            terms = [Term(*own[:3], None, grad) for own, grad in zip(terms, grads, strict=True)]
+            pull(terms, incoming, 2 * float(incoming))
+        return tuple(own for grad in grads for own in (grad, None, None))
+
+    @staticmethod
+    def jvp(ctx: Any, *changes: Tensor) -> Any:
+        pairs = zip(_terms_of(ctx.saved_tensors), changes[::3], strict=True)
+        return sum(2 * (own.weight * (own.x - own.anchor) * change).sum() for own, change in pairs)

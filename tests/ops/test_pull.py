@@ -1,0 +1,47 @@
+import pytest
+import torch
+from helpers import assert_near
+
+from fastcl.ops._pull import Term, penalty, pull
+
+SHAPES = (), (0,), (17,), (300, 401), (3, 5)
+
+
+def make_terms(device, dtype):
+    """The last is transposed, and so goes to the reference."""
+    terms = [[*torch.randn(5, *shape, device=device, dtype=dtype)] for shape in SHAPES]
+    terms[-1] = [own.T for own in terms[-1]]
+    return [Term(x, anchor, weight.abs(), *rest) for x, anchor, weight, *rest in terms]
+
+
+@pytest.mark.parametrize(
+    "vary",
+    [
+        lambda term: term,
+        lambda term: term._replace(base=None),
+        lambda term: term._replace(result=term.base),
+        lambda term: term._replace(result=term.x),
+    ],
+    ids=["apart", "no base", "onto the base", "onto x"],
+)
+def test_equals_the_formula(implementation, dtype, vary):
+    terms = [*map(vary, make_terms(implementation, dtype))]
+    forces = [term.weight.double() * (term.x.double() - term.anchor) for term in terms]
+    pairs = [*zip(terms, forces, strict=True)]
+    total = sum((force * (term.x - term.anchor)).sum() for term, force in pairs)
+    results = [0.3 * force + (0 if term.base is None else term.base) for term, force in pairs]
+    assert_near(pull(terms, terms[0].x.new_ones(()), 0.3), 1 + total)
+    for term, expected in zip(terms, results, strict=True):
+        assert_near(term.result, expected)
+
+
+def test_every_kind_of_derivative(backend):
+    terms = make_terms(backend, torch.float64)[::2]
+    xs = [term.x.detach().requires_grad_() for term in terms]
+
+    def run(*xs):
+        own = [Term(x, *term[1:3]) for x, term in zip(xs, terms, strict=True)]
+        return penalty(own, xs[0].new_zeros(())).sqrt()
+
+    assert torch.autograd.gradcheck(run, xs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(run, xs)
