@@ -1,7 +1,9 @@
 // The GEM projection: one pass for the Gram matrix, the dual solve, one pass for the result.
-// Both passes work on chunks of columns, widened to float64.
+// Both passes work on chunks of columns, widened to float64. A long problem first tries two
+// shortcuts: showing that no row is violated, and a rougher Gram matrix.
 #pragma once
 
+#include "cpu/rough_gram.h"
 #include "cpu/simd.h"
 #include "qp/exact_sum.h"
 #include "qp/solver.h"
@@ -14,7 +16,8 @@ using Doubles = Vec<double>;
 constexpr Index kDoubleLanes = kLanes<double>;
 constexpr Index kChunk = 128;          // columns; two dozen widened rows stay in the L1 cache
 constexpr Index kChunksPerFlush = 16;  // Plain sums stay this short, to keep their digits.
-constexpr int kGramTile = kRegisters == 32 ? 4 : 3;  // Its sums and operands fit the registers.
+constexpr Index kLong = 1 << 14;       // columns, from which a shortcut is worth a try
+constexpr Index kSampledEvery = 61;    // chunks
 
 struct OneThread {
   static constexpr int rank = 0, size = 1;
@@ -145,29 +148,107 @@ void combine(const Projection<T>& p, const double* weights, Index first, Index e
   }
 }
 
+// Adds each row's product with the gradient, lane by lane, over every `step`th chunk.
 template <class T>
-void project(const Projection<T>& p, int threads) {
-  const Index n = p.tasks + 1;
-  const Index parts = useful_threads(threads, 1.0 * p.parameters * n * (n + 8) / 2);
-  const Index part_size = ceil_div(ceil_div(p.parameters, kChunk), parts) * kChunk;
-  const auto part_end = [&](Index part) { return smaller((part + 1) * part_size, p.parameters); };
+void add_dots(const Projection<T>& p, Index first, Index end, Index step, Rows<double> dots) {
+  for (; first < end; first += step * kChunk) {
+    alignas(64) double grad[kChunk];
+    Row<T>(p, p.tasks).read_chunk(first, [&](Index c, Doubles values) { store(grad + c, values); });
+    for (Index k = 0; k < p.tasks; ++k) {
+      Doubles sums[2] = {};
+      Row<T>(p, k).read_chunk(first, [&](Index c, Doubles values) {
+        sums[c / kDoubleLanes % 2] += values * load(grad + c);
+      });
+      store(dots[k], load(dots[k]) + (sums[0] + sums[1]));
+    }
+    if (step == 1) copy(p.result + first, p.grad + first, smaller(kChunk, end - first));
+  }
+}
 
-  // Each part sums its own columns. Parts are added in order, so the bits are repeatable.
-  const RowBuffer<double> partial(parts, 2 * n * n + 8), gram(1, n * n), weights(1, n);
-  const auto sums_of = [&](Index part) { return reinterpret_cast<ExactSum*>(partial[part]); };
-  parallel_for(parts, parts,
-               [&](Index part) { add_gram(p, part * part_size, part_end(part), sums_of(part)); });
-  for (Index part = 0; part < parts; ++part) {
-    for (Index i = 0; i < n * n; ++i) gram[0][i] += sums_of(part)[i].total;
+// Each part takes its own columns. Parts are added in order, so the bits are repeatable.
+template <class T>
+class Projector {
+ public:
+  Projector(const Projection<T>& p, int threads)
+      : p_(p),
+        n_(p.tasks + 1),
+        parts_(useful_threads(threads, 1.0 * p.parameters * n_ * (n_ + 8) / 2)),
+        gram_(1, n_ * n_),
+        weights_(1, n_) {}
+
+  void run() const {
+    prefer_huge_pages(p_.result, p_.parameters * sizeof(T));
+    if constexpr (sizeof(T) == 4) {
+      if (p_.parameters >= kLong && p_.tasks > 0 && p_.column_stride == 1) {
+        // A sample of the columns tells whether trying them all is likely to pay.
+        if (all_agree(kSampledEvery) && all_agree(1)) return;
+        solve<true>();
+        if (can_trust(p_, gram_[0], weights_[0])) return write_result();
+      }
+    }
+    solve<false>();
+    write_result();
   }
 
-  const Scratch workspace(qp::workspace_bytes(p.tasks));
-  qp::Solver<OneThread>(OneThread{}, p.tasks, workspace.data)
-      .solve<T>(gram[0], p.margin, p.ridge, weights[0]);
+ private:
+  template <class Work>
+  void in_parts(const Work& work) const {
+    const Index size = ceil_div(ceil_div(p_.parameters, kChunk), parts_) * kChunk;
+    parallel_for(parts_, parts_, [&](Index part) {
+      work(part, part * size, smaller((part + 1) * size, p_.parameters));
+    });
+  }
 
-  prefer_huge_pages(p.result, p.parameters * sizeof(T));
-  parallel_for(parts, parts,
-               [&](Index part) { combine(p, weights[0], part * part_size, part_end(part)); });
+  // Whether each row's product with the gradient is positive. With a step of 1, it also copies the
+  // gradient to the result.
+  bool all_agree(Index step) const {
+    const Index rows = p_.tasks + 8;  // The spare ones keep threads off each other's cache lines.
+    const RowBuffer<double> dots(parts_ * rows, kDoubleLanes);
+    in_parts([&](Index part, Index first, Index end) {
+      add_dots(p_, first, end, step, dots.from_row(part * rows));
+    });
+    for (Index k = 0; k < p_.tasks; ++k) {
+      double dot = 0;
+      for (Index part = 0; part < parts_; ++part)
+        dot += sum_lanes<double>(load(dots[part * rows + k]));
+      if (!(dot > 0 && dot < INFINITY)) return false;
+    }
+    return true;
+  }
+
+  template <bool kIsRough>
+  void solve() const {
+    const RowBuffer<double> partial(parts_, 2 * n_ * n_ + 8);
+    const auto sums_of = [&](Index part) { return reinterpret_cast<ExactSum*>(partial[part]); };
+    in_parts([&](Index part, Index first, Index end) {
+      ExactSum* sums = sums_of(part);
+      if constexpr (kIsRough) {
+        first = add_rough_gram(p_, first, end,
+                               [&](Index i, Index j, float sum) { sums[i * n_ + j].total += sum; });
+      }
+      add_gram(p_, first, end, sums);
+    });
+    for (Index i = 0; i < n_ * n_; ++i) {
+      gram_[0][i] = 0;
+      for (Index part = 0; part < parts_; ++part) gram_[0][i] += sums_of(part)[i].total;
+    }
+    const Scratch workspace(qp::workspace_bytes(p_.tasks));
+    qp::Solver<OneThread>(OneThread{}, p_.tasks, workspace.data)
+        .solve<T>(gram_[0], p_.margin, p_.ridge, weights_[0]);
+  }
+
+  void write_result() const {
+    in_parts([&](Index, Index first, Index end) { combine(p_, weights_[0], first, end); });
+  }
+
+  const Projection<T>& p_;
+  Index n_, parts_;
+  RowBuffer<double> gram_, weights_;
+};
+
+template <class T>
+void project(const Projection<T>& p, int threads) {
+  Projector<T>(p, threads).run();
 }
 
 }  // namespace

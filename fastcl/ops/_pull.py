@@ -58,11 +58,16 @@ def _split(terms: Sequence[Term]) -> tuple[list[Term], list[Term]]:
     others: list[Term] = []
     dtype = terms[0].weight.dtype
     for term in terms:
-        shape = term.x.shape
-        fits = are_plain(term) and all(
-            own is None
-            or (own.dtype is dtype and own.is_cpu and own.shape == shape and own.is_contiguous())
-            for own in term
+        x, layout = term.x, (term.x.shape, term.x.stride())
+        is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+        fits = (
+            is_dense
+            and are_plain(term)
+            and all(
+                own is None
+                or (own.dtype is dtype and own.is_cpu and (own.shape, own.stride()) == layout)
+                for own in term
+            )
         )
         (native if fits else others).append(term)
     return native, others

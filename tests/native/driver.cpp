@@ -38,7 +38,7 @@ class Arrays {
 
 template <class T>
 void run_all() {
-  constexpr Index B = 9, S = 4, D = 3, H = 21, M = 18, K = 6, P = 5000;
+  constexpr Index B = 9, S = 4, D = 3, H = 21, M = 18, K = 6, P = 17000;
   const Index lengths[B] = {4, 1, 3, 4, 2, 4, 4, 4, 3};
   const cpu::Kernels<T> kernels = cpu::active_kernels<T>();
   Arrays<T> a;

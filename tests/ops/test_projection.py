@@ -62,6 +62,34 @@ def test_meets_the_optimality_conditions(implementation, dtype, kind, K, P):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("scale", [1, 1e-22, 1e17])
+def test_long_problems_are_as_exact(kernel, kind, scale):
+    """These try float32 sums first."""
+    grad, rows = make_problem(kind, 6, 20_001)
+    grad = scale * (grad - 40 * unit_rows(rows)[:3].sum(0))
+    grad, rows = grad.float(), (rows * (1 if kind == "mixed scales" else scale)).float()
+    z = project(grad, rows, torch.float32, kernel)
+    assert_optimal(z, grad, rows)
+    if kind != "low rank":  # Rounded, those lie at the edge of dependence, where answers differ.
+        with fastcl.backend("torch"):
+            assert (z - gem_project(grad, rows)).double().norm() <= 1e-6 * grad.double().norm()
+
+
+@pytest.mark.parametrize("last", [1e-3, -1e-3, math.nan, math.inf])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_last_column_of_a_long_problem_can_decide(kernel, last, sign):
+    """The others cancel exactly, but a sample of them has either sign."""
+    grad, rows = torch.ones(40_001), torch.ones(2, 40_001)
+    rows[1, :-1] = sign * torch.where(torch.arange(40_000) < 128, 311.5, -1)
+    rows[1, -1] = last
+    z = project(grad, rows, torch.float32, kernel, margin=0.5)
+    if not math.isfinite(last):
+        assert z.isnan().all()
+    else:
+        assert_near(z, grad if last > 0 else grad + 0.5 * rows.sum(0))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_agrees_with_cvxpy(implementation, kind):
     cp = pytest.importorskip("cvxpy")
     grad, rows = make_problem(kind, 8, 12)

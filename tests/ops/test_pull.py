@@ -4,12 +4,13 @@ from helpers import assert_near
 
 from fastcl.ops._pull import Term, penalty, pull
 
-SHAPES = (), (0,), (17,), (300, 401), (3, 5)
+SHAPES = (), (0,), (17,), (30, 41, 10, 10), (3, 5)
 
 
 def make_terms(device, dtype):
-    """The last is transposed, and so goes to the reference."""
+    """The last is transposed, and so goes to the reference. Another has its channels last."""
     terms = [[*torch.randn(5, *shape, device=device, dtype=dtype)] for shape in SHAPES]
+    terms[-2] = [own.contiguous(memory_format=torch.channels_last) for own in terms[-2]]
     terms[-1] = [own.T for own in terms[-1]]
     return [Term(x, anchor, weight.abs(), *rest) for x, anchor, weight, *rest in terms]
 

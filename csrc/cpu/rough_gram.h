@@ -1,0 +1,107 @@
+// The projection's Gram matrix from short sums in float32, and the test of whether that will do.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/simd.h"
+
+namespace fastcl::cpu {
+namespace {
+
+constexpr int kGramTile = kRegisters == 32 ? 4 : 3;  // Its sums and operands fit the registers.
+constexpr Index kRoughChunk = 16 * kLanes<float>, kRoughBlock = 8 * kRoughChunk;  // columns
+// An entry is rounded at most 16 + 8 + 4 times. This is relative to its two rows' lengths.
+constexpr double kRoughError = 1.7e-6;
+
+template <bool kIsDiagonal>
+void add_rough_tile(const float* const* left, const float* const* right, Index first,
+                    float* lanes) {
+  Vec<float> sums[kGramTile][kGramTile] = {};
+  for (Index c = first; c < first + kRoughChunk; c += kLanes<float>) {
+    FASTCL_UNROLL
+    for (int a = 0; a < kGramTile; ++a) {
+      if (kIsDiagonal) __builtin_prefetch(left[a] + c + 2 * kRoughChunk, 0, 2);
+      FASTCL_UNROLL
+      for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
+        sums[a][b] += load(left[a] + c) * load((kIsDiagonal ? left : right)[b] + c);
+      }
+    }
+  }
+  FASTCL_UNROLL
+  for (int a = 0; a < kGramTile; ++a) {
+    FASTCL_UNROLL
+    for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
+      float* own = lanes + (a * kGramTile + b) * kLanes<float>;
+      store(own, load(own) + sums[a][b]);
+    }
+  }
+}
+
+// Calls `add(i, j, sum)` for the lower triangle, on each whole block of [first, end). Returns the
+// first column that is left.
+template <class Add>
+Index add_rough_gram(const Projection<float>& p, Index first, Index end, const Add& add) {
+  const Index n = p.tasks + 1, bands = ceil_div(n, kGramTile);
+  const RowBuffer<float> lanes(bands * (bands + 1) / 2, kGramTile * kGramTile * kLanes<float>);
+  const Scratch list(bands * kGramTile * sizeof(float*));
+  const float** rows = static_cast<const float**>(list.data);
+  for (Index k = 0; k < bands * kGramTile; ++k) {
+    rows[k] = k < p.tasks ? p.rows + k * p.row_stride : p.grad;
+  }
+  const FlushDenormals flush;
+  for (; first + kRoughBlock <= end; first += kRoughBlock) {
+    for (Index chunk = first; chunk < first + kRoughBlock; chunk += kRoughChunk) {
+      for (Index i = 0, tile = 0; i < n; i += kGramTile) {
+        for (Index j = 0; j <= i; j += kGramTile, ++tile) {
+          const auto add_tile = i == j ? add_rough_tile<true> : add_rough_tile<false>;
+          add_tile(rows + i, rows + j, chunk, lanes[tile]);
+        }
+      }
+    }
+    for (Index i = 0; i < n; ++i) {
+      const Index first_tile = i / kGramTile * (i / kGramTile + 1) / 2;
+      for (Index j = 0; j <= i; ++j) {
+        const Index entry = i % kGramTile * kGramTile + j % kGramTile;
+        float* own = lanes[first_tile + j / kGramTile] + entry * kLanes<float>;
+        add(i, j, sum_lanes<float>(load(own)));
+        store(own, Vec<float>{});
+      }
+    }
+  }
+  return first;
+}
+
+// Whether the rows' least eigenvalue, at unit length, is above `least`: Cholesky then succeeds.
+bool is_well_conditioned(const double* gram, Index K, double least) {
+  const RowBuffer<double> factor(K, K);
+  for (Index i = 0; i < K; ++i) {
+    for (Index j = 0; j <= i; ++j) {
+      double rest = gram[i * (K + 1) + j] * (i == j ? 1 - least : 1);
+      for (Index k = 0; k < j; ++k) rest -= factor[i][k] * factor[j][k];
+      if (i == j && !(rest > 0)) return false;
+      factor[i][j] = i == j ? std::sqrt(rest) : rest / factor[j][j];
+    }
+  }
+  return true;
+}
+
+// Whether the `weights` that came from a rough `gram` keep every promise of the exact ones.
+bool can_trust(const Projection<float>& p, const double* gram, const double* weights) {
+  const Index K = p.tasks;
+  const auto length = [&](Index k) { return std::sqrt(gram[k * (K + 2)]); };
+  double least_cosine = 1, given = length(K), added = 0;
+  for (Index k = 0; k <= K; ++k) {  // Neither overflow nor underflow has played a part.
+    if (!(length(k) < 1e18 && length(k) > 1e-12 * std::sqrt(double(p.parameters)))) return false;
+  }
+  for (Index k = 0; k < K; ++k) {
+    least_cosine = std::fmin(least_cosine, gram[K * (K + 1) + k] / (length(k) * length(K)));
+    given += p.margin * length(k);
+    added += (weights[k] - p.margin) * length(k);
+  }
+  if (least_cosine > -kRoughError) return least_cosine > kRoughError;
+  // A constraint is then off by at most kRoughError (1 + 4), within the tolerance of 1e-5.
+  return added <= 4 * given && is_well_conditioned(gram, K, 0.01);
+}
+
+}  // namespace
+}  // namespace fastcl::cpu
