@@ -11,10 +11,10 @@ BUILD_INPUTS := $(NATIVE) csrc/CMakeLists.txt setup.py pyproject.toml
 # Avalanche needs torchvision, which does not import beside the CPU build of the torch above.
 AVALANCHE_VENV ?= .venv-avalanche
 AVALANCHE_TORCH := torch==2.14.1 torchvision==0.29.1
-BENCH := -m pytest -q $(if $(DATA),--data $(DATA))
+BENCH := -m pytest -q --benchmark-max-time 0.3 --benchmark-columns min,median,iqr,rounds $(OPTIONS)
 TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-deep test-installs bench gpu-check lint format
+.PHONY: demo test test-deep test-installs bench bench-peers gpu-check lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/add_classes.py
@@ -29,10 +29,16 @@ test-deep: $(VENV)/.dev
 test-installs:
 	$(PYTHON) scripts/check_installs.py
 
-# Rewrites the table and the chart in docs/performance.md. DATA is the folder of MNIST and its strokes.
-bench: $(VENV)/.bench $(AVALANCHE_VENV)/.installed
-	$(BIN)/python $(BENCH) bench --save build/bench/main.json
-	$(AVALANCHE_VENV)/bin/python $(BENCH) bench/test_gem.py --save build/bench/gem.json
+# OPTIONS go to pytest, as in OPTIONS=--benchmark-autosave.
+bench: $(VENV)/.bench
+	$(BIN)/python $(BENCH) bench
+
+# Rewrites the table and the chart in docs/performance.md. DATA is the folder of MNIST.
+bench-peers: $(VENV)/.peers $(AVALANCHE_VENV)/.installed
+	mkdir -p build/bench
+	$(BIN)/python $(BENCH) --peers bench --benchmark-json build/bench/main.json
+	$(AVALANCHE_VENV)/bin/python $(BENCH) --peers bench/test_gem.py bench/test_gem_step.py \
+		$(if $(DATA),--data $(DATA)) --benchmark-json build/bench/gem.json
 	$(BIN)/python bench/publish.py build/bench/main.json build/bench/gem.json
 
 # Uses the torch that $(PYTHON) already has, and installs nothing.
@@ -59,12 +65,16 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(PIP) $(TORCH) --editable '.[experiments,dev]'
-	touch $@ $(VENV)/.installed
+	$(PIP) $(TORCH) --editable '.[experiments,bench,dev]'
+	touch $@ $(VENV)/.bench $(VENV)/.installed
 
 $(VENV)/.bench: $(BUILD_INPUTS) | $(BIN)/python
 	$(PIP) $(TORCH) --editable '.[experiments,bench]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.peers: $(BUILD_INPUTS) | $(BIN)/python
+	$(PIP) $(TORCH) --editable '.[experiments,bench,peers]'
+	touch $@ $(VENV)/.bench $(VENV)/.installed
 
 $(AVALANCHE_VENV)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(AVALANCHE_VENV)

@@ -1,4 +1,4 @@
-"""Writes the table and the chart of docs/performance.md from files that `--save` made.
+"""Writes the table and the chart of docs/performance.md from files that `--benchmark-json` made.
 
 python bench/publish.py FILE...
 """
@@ -18,7 +18,7 @@ START, END = "<!-- bench/publish.py writes from here -->", "<!-- to here -->"
 
 def draw(rows, path):
     """One bar per case, against its fastest rival."""
-    rivals = [row for row in rows if "limit" not in row["baseline"]]
+    rivals = [row for row in rows if not re.search("limit|plain step|capacity", row["baseline"])]
     closest = {}
     for row in rivals:
         key = row["work"], row["shape"]
@@ -42,13 +42,19 @@ def draw(rows, path):
         figure.savefig(path, metadata={"Date": None})
 
 
+def read(path):
+    report = json.loads(Path(path).read_text())
+    rows = [own["extra_info"] for own in report["benchmarks"] if "ratio" in own["extra_info"]]
+    return {"conditions": report["machine_info"]["conditions"], "rows": rows}
+
+
 def main(paths):
-    runs = [json.loads(Path(path).read_text()) for path in paths]
+    runs = [read(path) for path in paths]
     rows = [row for run in runs for row in run["rows"]]
     draw(rows, PAGE.with_suffix(".svg"))
     conditions = [runs[0]["conditions"] + "."]
     conditions += [
-        f"{run['rows'][0]['work']} has torch {run['conditions'].split()[-1]} on both sides."
+        f"Beside Avalanche, both sides have torch {run['conditions'].split()[-1]}."
         for run in runs[1:]
     ]
     parts = [" ".join(conditions), "![Speed-ups](performance.svg)", as_markdown(rows)]

@@ -3,8 +3,8 @@ from torch import nn
 
 from fastcl.strategies import EWC
 
-LOOP = "per-sample loop"
-CASES = {"cpu": [({"samples": 2000, "units": 400}, {LOOP: 30})]}
+WORK, LOOP = "Exact Fisher", "per-sample loop"
+CASES = {"cpu": [({"samples": 200, "units": 400}, {LOOP: 30})]}
 
 
 def per_sample_loop(model, x):
@@ -30,6 +30,4 @@ def test_exact_fisher(race, shape):
     )
     x = torch.randn(samples, 784)
     torch.testing.assert_close(by_fastcl(model, x[:20]), per_sample_loop(model, x[:20]))
-    # The loop costs the same for each sample, so a fortieth of them stands for all.
-    loop = {LOOP: lambda: per_sample_loop(model, x[: samples // 40])}
-    race("Exact Fisher", lambda: by_fastcl(model, x), loop, {LOOP: 40})
+    race(lambda: by_fastcl(model, x), {LOOP: lambda: per_sample_loop(model, x)})

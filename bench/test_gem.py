@@ -1,10 +1,10 @@
 """GEM's whole run on 20 permutations of MNIST. Avalanche needs an environment of its own."""
 
-import functools
 import time
 
 import pytest
 import torch
+from peers import AS_INSTALLED, AVALANCHE
 from published import SETUPS, Mlp, read_split, shuffled, task_data
 from torch import nn
 
@@ -12,14 +12,13 @@ from fastcl.data.downloads import locate
 from fastcl.metrics import evaluate
 from fastcl.strategies import GEM
 
+WORK = "GEM on MNIST"
 TASKS, MEMORY, SETUP = 20, 256, SETUPS["gem"]
 SAMPLED = {"sample_size": 64, "refresh_every": 3}
-# As installed, NumPy's threads fight torch's for the cores. The targets are against the better.
-TUNED, AS_INSTALLED = "Avalanche, NumPy on 1 thread", "Avalanche as installed"
 CASES = {
     "cpu": [
-        ({"tasks": TASKS, "memory": MEMORY}, {TUNED: 2, AS_INSTALLED: None}),
-        (SAMPLED, {TUNED: 5, AS_INSTALLED: None}),
+        ({"tasks": TASKS, "memory": MEMORY}, {AVALANCHE: 2, AS_INSTALLED: None}),
+        (SAMPLED, {AVALANCHE: 6}),
     ]
 }
 
@@ -55,50 +54,45 @@ def by_avalanche(model, optimizer, tasks, numpy_threads=None):
         yield
 
 
-TRAINERS = {
-    "exact": by_fastcl,
-    "sampled": functools.partial(by_fastcl, **SAMPLED),
-    TUNED: functools.partial(by_avalanche, numpy_threads=1),
-    AS_INSTALLED: by_avalanche,
-}
+class Run:
+    def __init__(self, trainer, tasks, **options):
+        torch.manual_seed(0)
+        network = Mlp(SETUP)
+        self.model, self.seconds = nn.Sequential(*network.trunk, network.head.heads[0]), 0
+        optimizer = torch.optim.SGD(self.model.parameters(), SETUP.learning_rate)
+        self._tasks = trainer(self.model, optimizer, tasks, **options)
+
+    def next_task(self):
+        start = time.perf_counter()
+        next(self._tasks)
+        self.seconds += time.perf_counter() - start
+
+    def accuracy(self, test):
+        batches = (task_data(SETUP, test, task, 0)[::2] for task in range(TASKS))
+        return sum(evaluate(self.model, [batch]) for batch in batches) / TASKS
 
 
-@functools.cache
-def outcomes(data):
-    """Each trainer's seconds and final mean accuracy. They take turns, a task at a time."""
-    folder = locate("mnist", ["train-images?idx3-ubyte*"], data).parent
+def test_permutations(timer, record, request, device, shape, rival):
+    """A round is one task, and takes longer than the last. The ratio is that of the totals."""
+    pytest.importorskip("avalanche", reason="make bench-peers runs this in Avalanche's environment")
+    folder = locate("mnist", ["train-images?idx3-ubyte*"], request.config.getoption("data")).parent
     train, test = (read_split(folder, name, standardise=False) for name in ("train", "t10k"))
     subsets = [torch.randperm(len(train[0]))[: SETUP.examples] for _ in range(TASKS)]
     tasks = [
         task_data(SETUP, [v[rows] for v in train], i, 0)[::2] for i, rows in enumerate(subsets)
     ]
 
-    models, runs, seconds = {}, {}, dict.fromkeys(TRAINERS, 0)
-    for name, trainer in TRAINERS.items():
-        torch.manual_seed(0)
-        network = Mlp(SETUP)
-        model = models[name] = nn.Sequential(*network.trunk, network.head.heads[0])
-        runs[name] = trainer(model, torch.optim.SGD(model.parameters(), SETUP.learning_rate), tasks)
-    for _ in tasks:
-        for name, run in runs.items():
-            time.sleep(0.2)  # Lets the last trainer's threads stop spinning.
-            start = time.perf_counter()
-            next(run)
-            seconds[name] += time.perf_counter() - start
+    ours = Run(by_fastcl, tasks, **(SAMPLED if shape == SAMPLED else {}))
+    if rival not in (AVALANCHE, AS_INSTALLED):
+        timer.pedantic(ours.next_task, rounds=TASKS)
+        return
 
-    def accuracy(model):
-        return (
-            sum(evaluate(model, [task_data(SETUP, test, i, 0)[::2]]) for i in range(TASKS)) / TASKS
-        )
+    def our_turn():
+        time.sleep(0.2)  # Lets the last trainer's threads stop spinning.
+        ours.next_task()
+        time.sleep(0.2)
 
-    return {name: (seconds[name], accuracy(model)) for name, model in models.items()}
-
-
-def test_permutations(record, request, shape, targets):
-    pytest.importorskip("avalanche", reason="make bench runs this in Avalanche's environment")
-    results = outcomes(request.config.getoption("data"))
-    for name in targets:
-        ours = results["sampled" if shape == SAMPLED else "exact"]
-        seconds, accuracies = zip(ours, results[name], strict=True)
-        notes = [f"{accuracy:.1%} right" for accuracy in accuracies]
-        record("GEM on MNIST", name, seconds, seconds[1] / seconds[0], notes)
+    theirs = Run(by_avalanche, tasks, numpy_threads=1 if rival == AVALANCHE else None)
+    timer.pedantic(theirs.next_task, setup=our_turn, rounds=TASKS)
+    notes = [f"{run.accuracy(test):.1%} right" for run in (ours, theirs)]
+    record((ours.seconds, theirs.seconds), theirs.seconds / ours.seconds, notes)

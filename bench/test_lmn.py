@@ -1,21 +1,17 @@
 import torch
-from peers import on_compile
+from peers import COMPILE, JAX, on_compile
 
 import fastcl
 
-JAX, COMPILE, LIMIT, REPLAY = (
-    "JAX",
-    "torch.compile",
-    "matrix-product limit",
-    "reference, graph replay",
-)
+WORK = "LMN forward + backward"
+LIMIT, REPLAY = "matrix-product limit", "reference, graph replay"
 CASES = {
     "cpu": [
         ({"T": 200, "B": 4, "D": 4, "H=M": 64}, {"reference": 25, JAX: 5, COMPILE: None}),
         ({"T": 40, "B": 4, "D": 4, "H=M": 64}, {"reference": 8, JAX: 2.5, COMPILE: None}),
         (
             {"T": 784, "B": 64, "D": 1, "H=M": 128},
-            {"reference": 2.5, JAX: 1.5, COMPILE: None, LIMIT: None},
+            {"reference": 2.5, JAX: 1.5, COMPILE: None, LIMIT: 0.75},
         ),
         (
             {"T": 100, "B": 128, "D": 128, "H=M": 512},
@@ -45,7 +41,7 @@ def assert_same_gradients(actual, expected):
         assert (ours - theirs).norm() <= 0.02 * theirs.norm()
 
 
-def test_training(race, device, shape, targets):
+def test_training(race, device, shape, rival):
     T, B, D, H = shape.values()
     model, x = fastcl.nn.LMN(D, H).to(device), torch.randn(B, T, D, device=device)
     model.w_mm.data *= 0.9  # Keeps the gradients comparable between implementations.
@@ -57,18 +53,19 @@ def test_training(race, device, shape, targets):
         memory, _ = model(x)
         return torch.autograd.grad(memory, parameters, incoming)
 
-    a, b, product = torch.randn(3, 2048, 2048)
+    # As many multiply-adds, in one large product.
+    a, product = torch.randn(2, B * T * H * (2 * D + 9 * H) // 2048**2, 2048)
+    b = torch.randn(2048, 2048)
     baselines = {LIMIT: lambda: torch.mm(a, b, out=product)}
-    if REPLAY in targets:
+    if rival == REPLAY:
         with fastcl.backend("torch"):
             baselines[REPLAY] = captured(step)
-    if JAX in targets:
+    if rival == JAX:
         from peers import on_jax
 
         baselines[JAX] = on_jax.lmn_training(parameters, x, incoming)
         assert_same_gradients(map(on_jax.as_tensor, baselines[JAX]()), step())
-    if COMPILE in targets:
+    if rival == COMPILE:
         baselines[COMPILE] = on_compile.lmn_training(parameters, x, incoming)
         assert_same_gradients(baselines[COMPILE](), step())
-    multiply_adds = B * T * H * (2 * D + 9 * H)
-    race("LMN forward + backward", step, baselines, {LIMIT: multiply_adds / 2048**3})
+    race(step, baselines)

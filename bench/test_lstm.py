@@ -4,6 +4,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import fastcl
 
+WORK = "LSTM forward + backward"
 DENSE, PACKED = "nn.LSTM", "packed nn.LSTM"
 CASES = {
     "cpu": [
@@ -32,4 +33,4 @@ def test_training(race, device, shape):
         baselines[PACKED] = lambda: torch.autograd.grad(
             theirs(packed)[0].data, parameters, grad.data
         )
-    race("LSTM forward + backward", step, baselines)
+    race(step, baselines)

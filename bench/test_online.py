@@ -3,19 +3,22 @@ from torch import nn
 
 from fastcl.strategies import DERPlusPlus, OnlineReplay
 
+WORK = "Online step"
+METHODS = {"OnlineReplay": OnlineReplay, "DERPlusPlus": DERPlusPlus}
 SMALL = "the same at a capacity of 500"
 # Admitting samples takes time, so the stream's length matters. In the first case, both memories
 # admit a tenth of each batch. In the others, the large one admits a tenth or all, the small few.
 STREAMS = (500_000, 5000), (500_000, 500_000), (50_000, 50_000)
 CASES = {
     "cpu": [
-        ({"capacity": 50_000, "seen": seen, "seen by 500": other, "B": 32}, {SMALL: 0.9})
+        ({"method": name, "capacity": 50_000, "seen": seen, "seen by 500": other}, {SMALL: 0.9})
+        for name in METHODS
         for seen, other in STREAMS
     ]
 }
 
 
-def stepper(method, capacity, seen, B):
+def stepper(method, capacity, seen, B=32):
     model = nn.Sequential(
         nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10)
     )
@@ -28,7 +31,6 @@ def stepper(method, capacity, seen, B):
 
 
 def test_step_at_any_capacity(race, shape):
-    capacity, seen, other, B = shape.values()
-    for method in (OnlineReplay, DERPlusPlus):
-        large, small = stepper(method, capacity, seen, B), stepper(method, 500, other, B)
-        race(f"{method.__name__} step", large, {SMALL: small})
+    name, capacity, seen, other = shape.values()
+    large, small = stepper(METHODS[name], capacity, seen), stepper(METHODS[name], 500, other)
+    race(large, {SMALL: small})

@@ -1,19 +1,18 @@
 import numpy as np
 import torch
+from peers import CVXPY, QUADPROG, TORCHJD
 
 from fastcl.ops import gem_project
 
-QUADPROG, CVXPY, TORCHJD = "Gram + quadprog", "Gram + cvxpy", "TorchJD"
-READS, COPY = "memory-read limit", "copy limit"
+WORK, READS, COPY = "Projection", "memory-read limit", "copy limit"
+LARGE, OTHERS = {"K": 19, "P": 11_000_000}, {CVXPY: None, "reference": None}
 CASES = {
     "cpu": [
-        ({"K": 9, "P": 1_250_000}, {QUADPROG: None, CVXPY: None, TORCHJD: None, "reference": None}),
-        (
-            {"K": 19, "P": 11_000_000},
-            {QUADPROG: 3, READS: 0.5, CVXPY: None, TORCHJD: None, "reference": None},
-        ),
+        ({"K": 9, "P": 1_250_000, "violated": "all"}, {QUADPROG: None, TORCHJD: None, **OTHERS}),
+        (LARGE | {"violated": "all"}, {READS: 0.75, QUADPROG: 3, TORCHJD: 2, **OTHERS}),
+        (LARGE | {"violated": "none"}, {READS: 0.75}),
     ],
-    "cuda": [({"K": 19, "P": 11_000_000}, {COPY: 0.7, "reference": None})],
+    "cuda": [(LARGE | {"violated": "all"}, {COPY: 0.7, "reference": None})],
 }
 
 
@@ -45,23 +44,23 @@ def by_torchjd(stacked):
     return lambda: aggregator(stacked)
 
 
-def test_projection(race, device, shape, targets):
-    K, P = shape.values()
+def test_projection(race, device, shape, rival):
+    K, P, violated = shape.values()
     stacked = torch.randn(K + 1, P, device=device)
     rows, grad = stacked[:K], stacked[K]
-    grad -= 0.1 * rows.sum(0)  # Every row is violated, and so read.
+    grad += (-0.1 if violated == "all" else 0.1) * rows.sum(0)
 
     baselines = {
         QUADPROG: lambda: with_solver(by_quadprog, grad, rows),
         CVXPY: lambda: with_solver(by_cvxpy, grad, rows),
     }
-    if TORCHJD in targets:
+    if rival == TORCHJD:
         baselines[TORCHJD] = by_torchjd(stacked)
-    for name in baselines.keys() & targets.keys():
-        torch.testing.assert_close(baselines[name](), gem_project(grad, rows), rtol=0, atol=0.02)
-    baselines[READS] = rows.sum
-    if COPY in targets:
+    if rival in baselines:
+        torch.testing.assert_close(baselines[rival](), gem_project(grad, rows), rtol=0, atol=0.02)
+    baselines[READS] = (lambda: (rows.sum(), rows.sum())) if violated == "all" else rows.sum
+    if rival == COPY:
         # The projection reads K + 1 vectors twice and writes one. A copy moves each byte twice.
         source, target = torch.ones(2, (2 * K + 3) * P // 2, device=device)
         baselines[COPY] = lambda: target.copy_(source)
-    race("Projection", lambda: gem_project(grad, rows), baselines, {READS: 2})
+    race(lambda: gem_project(grad, rows), baselines)

@@ -1,15 +1,15 @@
 import torch
-from peers import on_compile
+from peers import COMPILE, JAX, on_compile
 from torch import nn
 
 from fastcl.nn import AutoencoderGate, LSTMAutoencoder
 
-LOOP, JAX, COMPILE = "nn.LSTM loop", "JAX", "torch.compile"
+WORK, LOOP = "Scoring", "nn.LSTM loop"
 OTHERS = {COMPILE: None, "reference": None}
 CASES = {
     "cpu": [
-        ({"N": 5, "T": 40, "B": 1, "D": 4, "H": 40}, {LOOP: 30, JAX: 3, **OTHERS}),
-        ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 4, JAX: None, **OTHERS}),
+        ({"N": 5, "T": 40, "B": 1, "D": 4, "H": 40}, {LOOP: 40, JAX: 3, **OTHERS}),
+        ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 4, JAX: None, **OTHERS, COMPILE: 4}),
         ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: 1.3, JAX: None, **OTHERS}),
     ],
     "cuda": [
@@ -29,7 +29,7 @@ def lstm_loop(modules, x):
 
 
 @torch.no_grad()
-def test_errors(race, device, shape, targets):
+def test_errors(race, device, shape, rival):
     N, T, B, D, H = shape.values()
     modules = [
         nn.ModuleList(
@@ -45,14 +45,14 @@ def test_errors(race, device, shape, targets):
     ]
 
     baselines, results = {LOOP: lambda: lstm_loop(modules, x)}, [gate.errors(x)]
-    if JAX in targets:
+    if rival == JAX:
         from peers import on_jax
 
         baselines[JAX] = on_jax.scoring(stacked, x)
         results.append(on_jax.as_tensor(baselines[JAX]()))
-    if COMPILE in targets:
+    if rival == COMPILE:
         baselines[COMPILE] = on_compile.scoring(stacked, x)
         results.append(baselines[COMPILE]())
     for errors in results:
         torch.testing.assert_close(errors, lstm_loop(modules, x), rtol=2e-3, atol=0)  # TF32
-    race("Scoring", lambda: gate.errors(x), baselines)
+    race(lambda: gate.errors(x), baselines)

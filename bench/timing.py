@@ -4,7 +4,7 @@ import time
 from statistics import median
 
 ROUNDS = 9
-_SECONDS_PER_TURN = 0.15
+_SECONDS_PER_TURN = 0.06
 _REST = 0.02  # Lets the last rival's threads stop spinning.
 
 
