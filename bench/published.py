@@ -73,6 +73,10 @@ def lwf(model, strength):
 
 SETUPS = {
     "gem": one_pass(lambda model, _: GEM(model, 256, margin=0.5, ridge=1e-3), 0.1),
+    "gem-sampled": one_pass(
+        lambda model, _: GEM(model, 256, margin=0.5, ridge=1e-3, sample_size=64, refresh_every=3),
+        0.1,
+    ),
     "agem": one_pass(lambda model, _: AGEM(model, 256, sample_size=256), 0.1),
     "naive": one_pass(lambda model, _: Naive(model), 0.03),
     "ewc": Setup(EWC, (512,), SGD, 1e-3, 256, 10, permutations=10, strength=1),

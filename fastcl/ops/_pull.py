@@ -28,9 +28,7 @@ def pull(terms: Sequence[Term], start: Tensor, scale: float = 1.0) -> Tensor:
     Each `result` becomes `base + scale * weight * (x - anchor)`, where a missing base is 0.
     """
     native, others = _split(terms)
-    if native:
-        arrays, sizes = [addresses(*term) for term in native], [term.x.numel() for term in native]
-        start = start + launch("pull", native[0].x, arrays, sizes, scale)
+    start = _by_kernel(native, start, scale) if native else start
     for x, anchor, weight, base, result in others:
         distance = x - anchor
         force = weight * distance
@@ -40,14 +38,21 @@ def pull(terms: Sequence[Term], start: Tensor, scale: float = 1.0) -> Tensor:
     return start
 
 
-def penalty(terms: Sequence[Term], start: Tensor) -> Tensor:
-    """What `pull` returns, with a gradient for each `x`."""
+def penalty(terms: Sequence[Term], scale: float, start: Tensor) -> Tensor:
+    """`start` plus `scale` times the sum that `pull` takes, with a gradient for each `x`."""
+    if not torch.is_grad_enabled():
+        return start + scale * pull(terms, torch.zeros_like(start))
     native, others = _split(terms)
     if native:
-        start = start + _Penalty.apply(*(tensor for term in native for tensor in term[:3]))
+        start = start + _Penalty.apply(scale, *(tensor for term in native for tensor in term[:3]))
     for x, anchor, weight, *_ in others:
-        start = start + (weight * (x - anchor).square()).sum().to(start.device)
+        start = start + scale * (weight * (x - anchor).square()).sum().to(start.device)
     return start
+
+
+def _by_kernel(terms: Sequence[Term], start: Tensor, scale: float) -> Tensor:
+    arrays, sizes = [addresses(*term) for term in terms], [term.x.numel() for term in terms]
+    return start + launch("pull", terms[0].x, arrays, sizes, scale)
 
 
 def _split(terms: Sequence[Term]) -> tuple[list[Term], list[Term]]:
@@ -77,25 +82,37 @@ def _terms_of(tensors: Sequence[Tensor]) -> list[Term]:
     return [Term(*tensors[first : first + 3]) for first in range(0, len(tensors), 3)]
 
 
+def _with_gradients(terms: list[Term], scale: float) -> tuple[Tensor, list[Tensor]]:
+    grads = [torch.empty_like(term.x) for term in terms]
+    terms = [Term(*term[:3], None, grad) for term, grad in zip(terms, grads, strict=True)]
+    return _by_kernel(terms, grads[0].new_zeros(()), 2 * scale).mul_(scale), grads
+
+
 class _Penalty(torch.autograd.Function):
+    """The pass that finds the value also writes the gradient, for the first backward pass."""
+
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, scale: float, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
-        return pull(_terms_of(tensors), tensors[0].new_zeros(()))
+        ctx.scale = scale
+        value, ctx.grads = _with_gradients(_terms_of(tensors), scale)
+        return value
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:
-        terms = _terms_of(ctx.saved_tensors)
+        terms, grads, ctx.grads = _terms_of(ctx.saved_tensors), ctx.grads, None
         if torch.is_grad_enabled() or not (is_eager() and are_plain((incoming,))):
-            grads = [2 * incoming * weight * (x - anchor) for x, anchor, weight, *_ in terms]
+            factor = 2 * ctx.scale * incoming
+            grads = [factor * weight * (x - anchor) for x, anchor, weight, *_ in terms]
         else:
-            grads = [torch.empty_like(term.x) for term in terms]
-            terms = [Term(*own[:3], None, grad) for own, grad in zip(terms, grads, strict=True)]
-            pull(terms, incoming, 2 * float(incoming))
-        return tuple(own for grad in grads for own in (grad, None, None))
+            grads = grads or _with_gradients(terms, ctx.scale)[1]
+            if incoming != 1:
+                torch._foreach_mul_(grads, incoming)
+        return None, *(own for grad in grads for own in (grad, None, None))
 
     @staticmethod
-    def jvp(ctx: Any, *changes: Tensor) -> Any:
+    def jvp(ctx: Any, _: None, *changes: Tensor) -> Any:
         pairs = zip(_terms_of(ctx.saved_tensors), changes[::3], strict=True)
-        return sum(2 * (own.weight * (own.x - own.anchor) * change).sum() for own, change in pairs)
+        products = ((own.weight * (own.x - own.anchor) * change).sum() for own, change in pairs)
+        return 2 * ctx.scale * sum(products)

@@ -25,10 +25,10 @@ class QuadraticPenalty:
                 self.anchor[name] = following(name, self.anchor[name], parameter)
                 yield name, parameter, self.importance[name], self.anchor[name]
 
-    def value(self, parameters: ByName, start: Tensor) -> Tensor:
-        """`start` plus the sum of importance * (parameter - anchor)^2."""
+    def value(self, parameters: ByName, scale: float, start: Tensor) -> Tensor:
+        """`start` plus `scale` times the sum of importance * (parameter - anchor)^2."""
         terms = [Term(own, anchor, weight) for _, own, weight, anchor in self.terms(parameters)]
-        return penalty(terms, start)
+        return penalty(terms, scale, start)
 
     def state(self) -> dict[str, Any]:
         return {"importance": cloned(self.importance), "anchor": cloned(self.anchor)}

@@ -74,9 +74,8 @@ class EWC(Strategy):
         zero = super().penalty(batch)
         if not self.strength:
             return zero
-        return (
-            self.strength / 2 * (self._quadratic.value(self._parameters(), zero) + self._constant)
-        )
+        half = self.strength / 2
+        return self._quadratic.value(self._parameters(), half, zero + half * self._constant)
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         old = list(self._quadratic.terms(self._parameters()))  # A shrunken parameter fails early.

@@ -50,7 +50,7 @@ class SI(Strategy):
 
     @torch.no_grad()
     def penalty(self, batch: Batch) -> Tensor:
-        return self.strength * self._quadratic.value(self._parameters(), super().penalty(batch))
+        return self._quadratic.value(self._parameters(), self.strength, super().penalty(batch))
 
     @torch.no_grad()
     def before_step(self) -> None:

@@ -36,13 +36,17 @@ def test_equals_the_formula(implementation, dtype, vary):
         assert_near(term.result, expected)
 
 
-def test_every_kind_of_derivative(backend):
+@pytest.mark.parametrize("then", [torch.clone, torch.sqrt])
+def test_every_kind_of_derivative(backend, then):
     terms = make_terms(backend, torch.float64)[::2]
     xs = [term.x.detach().requires_grad_() for term in terms]
 
     def run(*xs):
         own = [Term(x, *term[1:3]) for x, term in zip(xs, terms, strict=True)]
-        return penalty(own, xs[0].new_zeros(())).sqrt()
+        return then(penalty(own, 0.3, xs[0].new_zeros(())))
 
+    # Only the first backward pass takes the gradient that the forward pass wrote.
+    value = run(*xs)
+    torch.testing.assert_close(*(torch.autograd.grad(value, xs, retain_graph=True) for _ in "ab"))
     assert torch.autograd.gradcheck(run, xs, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(run, xs)
