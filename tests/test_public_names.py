@@ -18,6 +18,8 @@ TESTS = Path(__file__).parent
 FROZEN = {
     "released/2316f51.json": "ff94e09719541b38",
     "stored/classifier-1": "b55ae09502371fc2",
+    "stored/classifier-2": "d9564c37e68dd04b",
+    "stored/model-2": "c6b3142d1408c817",
     "stored/format-2": "fd67781b03b690fc",
     "stored/format-1": "3e8ab46cb8fd169f",
 }
