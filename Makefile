@@ -11,7 +11,7 @@ BUILD_INPUTS := $(NATIVE) csrc/CMakeLists.txt setup.py pyproject.toml
 # Avalanche needs torchvision, which does not import beside the CPU build of the torch above.
 AVALANCHE_VENV ?= .venv-avalanche
 AVALANCHE_TORCH := torch==2.14.1 torchvision==0.29.1
-BENCH := -m pytest -q --benchmark-max-time 0.3 --benchmark-columns min,median,iqr,rounds $(OPTIONS)
+BENCH := -m pytest -q --benchmark-max-time 0.3 --benchmark-columns min,median,iqr,rounds
 TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-deep test-installs bench bench-peers gpu-check lint format
@@ -31,13 +31,13 @@ test-installs:
 
 # OPTIONS go to pytest, as in OPTIONS=--benchmark-autosave.
 bench: $(VENV)/.bench
-	$(BIN)/python $(BENCH) bench
+	$(BIN)/python $(BENCH) --rounds 4 --benchmark-min-rounds 3 $(OPTIONS) bench
 
 # Rewrites the table and the chart in docs/performance.md. DATA is the folder of MNIST.
 bench-peers: $(VENV)/.peers $(AVALANCHE_VENV)/.installed
 	mkdir -p build/bench
-	$(BIN)/python $(BENCH) --peers bench --benchmark-json build/bench/main.json
-	$(AVALANCHE_VENV)/bin/python $(BENCH) --peers bench/test_gem.py bench/test_gem_step.py \
+	$(BIN)/python $(BENCH) --peers $(OPTIONS) bench --benchmark-json build/bench/main.json
+	$(AVALANCHE_VENV)/bin/python $(BENCH) --peers $(OPTIONS) bench/test_gem.py bench/test_gem_step.py \
 		$(if $(DATA),--data $(DATA)) --benchmark-json build/bench/gem.json
 	$(BIN)/python bench/publish.py build/bench/main.json build/bench/gem.json
 
