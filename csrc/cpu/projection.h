@@ -3,6 +3,7 @@
 // shortcuts: showing that no row is violated, and a rougher Gram matrix.
 #pragma once
 
+#include "cpu/gram_tile.h"
 #include "cpu/rough_gram.h"
 #include "cpu/simd.h"
 #include "qp/exact_sum.h"
@@ -69,30 +70,6 @@ struct Row {
   Index stride, size;
 };
 
-// Adds the products of kGramTile rows with as many others, lane by lane, to `lanes`. A tile on the
-// diagonal skips its upper half.
-template <bool kIsDiagonal>
-void add_gram_tile(Rows<double> left, Rows<double> right, double* lanes) {
-  Doubles sums[kGramTile][kGramTile] = {};
-  for (Index c = 0; c < kChunk; c += kDoubleLanes) {
-    FASTCL_UNROLL
-    for (int a = 0; a < kGramTile; ++a) {
-      FASTCL_UNROLL
-      for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
-        sums[a][b] += load(left[a] + c) * load((kIsDiagonal ? left : right)[b] + c);
-      }
-    }
-  }
-  FASTCL_UNROLL
-  for (int a = 0; a < kGramTile; ++a) {
-    FASTCL_UNROLL
-    for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
-      double* own = lanes + (a * kGramTile + b) * kDoubleLanes;
-      store(own, load(own) + sums[a][b]);
-    }
-  }
-}
-
 // Moves the tiles' sums into the lower triangle of an [n, n] matrix.
 void flush_tiles(Rows<double> lanes, Index n, ExactSum* gram) {
   for (Index i = 0; i < n; ++i) {
@@ -122,8 +99,9 @@ void add_gram(const Projection<T>& p, Index first, Index end, ExactSum* gram) {
         Row<T>(p, k).read_chunk(first, [&](Index c, Doubles values) { store(target + c, values); });
       }
       for (Index j = 0; j <= i; j += kGramTile, ++tile) {
-        const auto add_tile = i == j ? add_gram_tile<true> : add_gram_tile<false>;
-        add_tile(chunk.from_row(i), chunk.from_row(j), lanes[tile]);
+        const auto add_tile = i == j ? add_gram_tile<true, kChunk, 0, double, Rows<double>>
+                                     : add_gram_tile<false, kChunk, 0, double, Rows<double>>;
+        add_tile(chunk.from_row(i), chunk.from_row(j), 0, lanes[tile]);
       }
     }
     if (done % kChunksPerFlush == 0 || first + kChunk >= end) flush_tiles(lanes, n, gram);

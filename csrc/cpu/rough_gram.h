@@ -3,39 +3,14 @@
 
 #include <cmath>
 
-#include "cpu/simd.h"
+#include "cpu/gram_tile.h"
 
 namespace fastcl::cpu {
 namespace {
 
-constexpr int kGramTile = kRegisters == 32 ? 4 : 3;  // Its sums and operands fit the registers.
 constexpr Index kRoughChunk = 16 * kLanes<float>, kRoughBlock = 8 * kRoughChunk;  // columns
 // An entry is rounded at most 16 + 8 + 4 times. This is relative to its two rows' lengths.
 constexpr double kRoughError = 1.7e-6;
-
-template <bool kIsDiagonal>
-void add_rough_tile(const float* const* left, const float* const* right, Index first,
-                    float* lanes) {
-  Vec<float> sums[kGramTile][kGramTile] = {};
-  for (Index c = first; c < first + kRoughChunk; c += kLanes<float>) {
-    FASTCL_UNROLL
-    for (int a = 0; a < kGramTile; ++a) {
-      if (kIsDiagonal) __builtin_prefetch(left[a] + c + 2 * kRoughChunk, 0, 2);
-      FASTCL_UNROLL
-      for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
-        sums[a][b] += load(left[a] + c) * load((kIsDiagonal ? left : right)[b] + c);
-      }
-    }
-  }
-  FASTCL_UNROLL
-  for (int a = 0; a < kGramTile; ++a) {
-    FASTCL_UNROLL
-    for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
-      float* own = lanes + (a * kGramTile + b) * kLanes<float>;
-      store(own, load(own) + sums[a][b]);
-    }
-  }
-}
 
 // Calls `add(i, j, sum)` for the lower triangle, on each whole block of [first, end). Returns the
 // first column that is left.
@@ -53,8 +28,12 @@ Index add_rough_gram(const Projection<float>& p, Index first, Index end, const A
     for (Index chunk = first; chunk < first + kRoughBlock; chunk += kRoughChunk) {
       for (Index i = 0, tile = 0; i < n; i += kGramTile) {
         for (Index j = 0; j <= i; j += kGramTile, ++tile) {
-          const auto add_tile = i == j ? add_rough_tile<true> : add_rough_tile<false>;
-          add_tile(rows + i, rows + j, chunk, lanes[tile]);
+          if (i == j) {
+            add_gram_tile<true, kRoughChunk, 2 * kRoughChunk>(rows + i, rows + j, chunk,
+                                                              lanes[tile]);
+          } else {
+            add_gram_tile<false, kRoughChunk, 0>(rows + i, rows + j, chunk, lanes[tile]);
+          }
         }
       }
     }
