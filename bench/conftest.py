@@ -6,8 +6,6 @@ the ratio of their times goes into its `extra_info`.
 """
 
 import os
-import platform
-import re
 from pathlib import Path
 from statistics import median
 
@@ -15,7 +13,7 @@ import pytest
 import torch
 from peers import PEERS
 from table import as_markdown
-from timing import ROUNDS, turn
+from timing import ROUNDS, processor, turn
 
 import fastcl
 from fastcl.ops import _extension
@@ -142,7 +140,4 @@ def _conditions(config):
 def _hardware(config):
     if _device(config) == "cuda":
         return torch.cuda.get_device_name()
-    listing = Path("/proc/cpuinfo")
-    model = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text())
-    name = model[1] if model else platform.machine()
-    return f"{name}, {_extension.module.cpu.instruction_set()} kernels, {THREADS} threads"
+    return f"{processor()}, {_extension.module.cpu.instruction_set()} kernels, {THREADS} threads"

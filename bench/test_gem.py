@@ -5,10 +5,10 @@ import time
 import pytest
 import torch
 from peers import AS_INSTALLED, AVALANCHE
-from published import SETUPS, Mlp, read_split, shuffled, task_data
 from torch import nn
 
-from fastcl.data.downloads import locate
+from bench.results.published import SETUPS, Mlp, flattened, shuffled, task_data
+from fastcl.experiments.scenarios.mnist import load_mnist
 from fastcl.metrics import evaluate
 from fastcl.strategies import GEM
 
@@ -75,8 +75,8 @@ class Run:
 def test_permutations(timer, record, request, device, shape, rival):
     """A round is one task, and takes longer than the last. The ratio is that of the totals."""
     pytest.importorskip("avalanche", reason="make bench-peers runs this in Avalanche's environment")
-    folder = locate("mnist", ["train-images?idx3-ubyte*"], request.config.getoption("data")).parent
-    train, test = (read_split(folder, name, standardise=False) for name in ("train", "t10k"))
+    mnist = load_mnist(request.config.getoption("data"))
+    train, test = (flattened(images, is_raw=True) for images in (mnist.train, mnist.test))
     subsets = [torch.randperm(len(train[0]))[: SETUP.examples] for _ in range(TASKS)]
     tasks = [
         task_data(SETUP, [v[rows] for v in train], i, 0)[::2] for i, rows in enumerate(subsets)

@@ -1,6 +1,9 @@
 """Times rivals in turn, since a shared machine's speed drifts by half within a minute."""
 
+import platform
+import re
 import time
+from pathlib import Path
 from statistics import median
 
 ROUNDS = 9
@@ -18,3 +21,9 @@ def turn(call):
         call()
         times.append(time.perf_counter() - start)
     return median(times)
+
+
+def processor():
+    listing = Path("/proc/cpuinfo")
+    model = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text())
+    return model[1] if model else platform.machine()

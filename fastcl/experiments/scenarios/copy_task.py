@@ -43,15 +43,17 @@ class CopySamples(SampleSet):
 
     def batch(self, indices: Tensor) -> Batch:
         """`x` is the rows, a delimiter on an eighth channel, then zeros, while `y` has the rows."""
-        counts = self.labels[indices]
-        lengths = 2 * counts + 1
-        x = torch.zeros(len(indices), int(lengths.max()), _BITS + 1)
-        y = torch.zeros(*x.shape[:2], _BITS)
-        bits = (self.rows[indices, :, None] >> torch.arange(_BITS)) & 1
-        for sample, L in enumerate(counts.tolist()):
-            x[sample, :L, :_BITS] = y[sample, L + 1 : 2 * L + 1] = bits[sample, :L]
-            x[sample, L, _BITS] = 1
-        return x, lengths, y
+        counts = self.labels[indices, None]
+        lengths = 2 * counts[:, 0] + 1
+        steps = torch.arange(int(lengths.max()))
+        rows = self.rows[indices].gather(1, (steps % (counts + 1)).minimum(counts - 1))
+        x = (rows * (steps < counts)).masked_fill(steps == counts, 1 << _BITS)
+        y = rows * ((steps > counts) & (steps < lengths[:, None]))
+        return _bits(x, _BITS + 1), lengths, _bits(y, _BITS)
+
+
+def _bits(values: Tensor, count: int) -> Tensor:
+    return ((values[..., None] >> torch.arange(count)) & 1).float()
 
 
 def copy_stream(recipe: Recipe) -> Stream:

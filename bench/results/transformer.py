@@ -1,18 +1,11 @@
 """MiniLM learns Banking77's intents in three tasks under `ContinualTrainer`, with and without LoRA.
 
-    python bench/fine_tuning.py FOLDER [--lora] [--methods M...]
-
-FOLDER has banking77-train.csv and banking77-test.csv. Each intent gives 16 texts for training and
-10 others for validation. Each method's setting is chosen by the mean of its two validation
-accuracies: with no task id, and among the intents of each text's own task.
+Each intent gives 16 texts for training and 10 others for validation. Each method's strength is chosen
+by the mean of its two validation accuracies: with no task id, and with the task known.
 """
 
-import argparse
-import copy
 import tempfile
-import time
 from functools import partial
-from pathlib import Path
 
 import pandas as pd
 import peft
@@ -20,10 +13,10 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoTokenizer, TrainingArguments
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from bench.results.tables import Cell, Trial, best_on_validation, megabytes, spread
 from fastcl.experiments.methods.learner import bytes_in
 from fastcl.huggingface import ContinualTrainer
 from fastcl.strategies import EWC, GEM, EmbeddingRegularization, Naive, Replay
@@ -39,13 +32,14 @@ TRAINING = {
     "disable_tqdm": True,
 }
 MEMORY = {"memory_size": 104, "sample_size": 16}
+# Each method, and the strengths among which validation chooses.
 METHODS = {
-    "naive": (Naive, [{}]),
-    "replay": (partial(Replay, **MEMORY), [{}]),
-    "gem": (partial(GEM, **MEMORY), [{"margin": 0.5}]),
-    "ewc": (partial(EWC, fisher="sampled"), [{"strength": 10.0**n} for n in range(1, 5)]),
-    "ewc-auto": (partial(EWC, fisher="sampled"), [{"strength": "auto"}]),
-    "embedding": (partial(EmbeddingRegularization, **MEMORY), [{"strength": s} for s in (1, 10)]),
+    "Plain training": (Naive, [None]),
+    "Replay": (partial(Replay, **MEMORY), [None]),
+    "GEM, margin 0.5": (partial(GEM, margin=0.5, **MEMORY), [None]),
+    "EWC": (partial(EWC, fisher="sampled"), [10, 100, 1000, 10_000]),
+    'EWC, strength `"auto"`': (partial(EWC, fisher="sampled", strength="auto"), [None]),
+    "Embedding regularization": (partial(EmbeddingRegularization, **MEMORY), [1, 10]),
 }
 
 
@@ -90,7 +84,6 @@ class Classifier(nn.Module):
 
     def __init__(self, has_lora):
         super().__init__()
-        torch.manual_seed(0)
         encoder = AutoModel.from_pretrained(MODEL, add_pooling_layer=False)
         self.encoder = peft.get_peft_model(encoder, peft.LoraConfig()) if has_lora else encoder
         self.head = nn.Linear(encoder.config.hidden_size, INTENTS)
@@ -102,14 +95,14 @@ class Classifier(nn.Module):
         return SequenceClassifierOutput(cross_entropy(logits, labels), logits)
 
 
-def learn(strategy, data, rate, tasks):
-    for task in tasks:
+def learn(strategy, data, rate, seed):
+    for task in range(TASKS):
         with tempfile.TemporaryDirectory() as folder:
             rates = {strategy.model.encoder: rate, strategy.model.head: HEAD_RATE}
             groups = [{"params": part.parameters(), "lr": own} for part, own in rates.items()]
             trainer = ContinualTrainer(
                 model=strategy.model,
-                args=TrainingArguments(folder, **TRAINING),
+                args=TrainingArguments(folder, seed=seed, **TRAINING),
                 optimizers=(torch.optim.Adam(groups, fused=True), None),
                 train_dataset=data.of_task(task),
                 data_collator=data.collate,
@@ -119,39 +112,42 @@ def learn(strategy, data, rate, tasks):
             trainer.train()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
+def measure(make, has_lora, folder, seed, _):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    data = Banking(arguments.folder)
-    # Every method learns the first task alike, so that is done once, and its time counts for each.
-    first, rate = Classifier(arguments.lora), LORA_RATE if arguments.lora else FULL_RATE
-    start = time.process_time()
-    learn(Naive(first), data, rate, [0])
-    first_seconds = time.process_time() - start
-    for name in arguments.methods:
-        make, settings = METHODS[name]
-        for setting in settings:
-            strategy, start = make(copy.deepcopy(first), seed=0, **setting), time.process_time()
-            strategy.end_task(DataLoader(data.of_task(0), 16, collate_fn=data.collate))
-            learn(strategy, data, rate, range(1, TASKS))
-            seconds = first_seconds + time.process_time() - start
-            size = bytes_in(strategy.state_dict())
-            validation, test = (
-                " ".join(f"{own:.1%}" for own in data.accuracies(strategy.model, texts))
-                for texts in (data.validation, data.test)
-            )
-            print(
-                f"{name} {setting}: validation {validation}, test {test}, "
-                f"{seconds:.0f} s of one core, {size / 1e6:.2f} MB",
-                flush=True,
-            )
+    data = Banking(folder)
+    torch.manual_seed(seed)
+    strategy = make(Classifier(has_lora), seed=seed)
+    learn(strategy, data, LORA_RATE if has_lora else FULL_RATE, seed)
+    figures = {
+        "validation": data.accuracies(strategy.model, data.validation),
+        "test": data.accuracies(strategy.model, data.test),
+        "megabytes": bytes_in(strategy.state_dict()) / 1e6,
+    }
+    return {"figures": figures}
 
 
-if __name__ == "__main__":
-    main()
+def cells(method, has_lora):
+    make, strengths = METHODS[method]
+
+    def trial(strength):
+        name = f"MiniLM{' with LoRA' if has_lora else ''}: {method}"
+        if strength is None:
+            return Trial(name, partial(measure, make, has_lora))
+        at_strength = partial(make, strength=strength)
+        return Trial(f"{name}, strength {strength}", partial(measure, at_strength, has_lora))
+
+    def accuracies(*swept):
+        strength, runs = best_on_validation(strengths, swept)
+        return ", ".join(map(spread, runs["test"].T)) + (f" at {strength:,}" if strength else "")
+
+    trials = [*map(trial, strengths)]
+    return Cell(trials, accuracies), megabytes(trials[0])
+
+
+TABLES = {
+    "transformer": [
+        ["Method", "All weights", "Kept, MB", "LoRA", "Kept, MB"],
+        *([method, *cells(method, False), *cells(method, True)] for method in METHODS),
+    ]
+}

@@ -1,25 +1,20 @@
-"""EWC's `strength="auto"` beside a sweep of plain strengths, on a perceptron and on a CNN.
+"""EWC's `strength="auto"` beside a sweep of plain strengths, on a perceptron and on a CNN."""
 
-    python bench/ewc_strength.py MNIST_FOLDER CIFAR10.npz [--setups NAME...] [--strengths S...]
-
-Each line has the final mean accuracy on validation data, which chooses, and on test data.
-`bench/fine_tuning.py` does the same for a transformer.
-"""
-
-import argparse
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.optim import SGD, Adam
 
-from fastcl.data import read_image_npz, read_mnist
+from bench.results.tables import Cell, Trial, best_on_validation, percent, spread
+from fastcl.experiments.scenarios.cifar import load_cifar
+from fastcl.experiments.scenarios.mnist import load_mnist
 from fastcl.metrics import evaluate
 from fastcl.nn import TaskMask
 from fastcl.strategies import EWC
 
 TASKS = 5
+STRENGTHS = 1, 10, 100, 1000, 10_000
 
 
 def splits_of(data, train_size):
@@ -29,8 +24,8 @@ def splits_of(data, train_size):
     return [(part.pixels / 255, part.labels) for part in parts]
 
 
-def permuted_mnist(arguments):
-    splits, orders = splits_of(read_mnist(arguments.mnist), 6000), torch.rand(TASKS, 784).argsort()
+def permuted_mnist(folder):
+    splits, orders = splits_of(load_mnist(folder), 6000), torch.rand(TASKS, 784).argsort()
     tasks = [[(x.flatten(1)[:, order], y) for x, y in splits] for order in orders]
     layers = nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10)
     return nn.Sequential(*layers), tasks
@@ -48,8 +43,8 @@ class Cnn(nn.Module):
         return self.mask(self.layers(4 * x - 2), task)
 
 
-def split_cifar(arguments):
-    splits = splits_of(read_image_npz(arguments.cifar), 8000)
+def split_cifar(folder):
+    splits = splits_of(load_cifar(10, folder), 8000)
     tasks = [
         [(x[y // 2 == task], y[y // 2 == task] // 2, y[y // 2 == task]) for x, y in splits]
         for task in range(TASKS)
@@ -69,39 +64,39 @@ def shuffled(tensors):
     return [[own[rows] for own in tensors] for rows in torch.randperm(len(tensors[0])).split(32)]
 
 
-def run(name, strength, arguments):
-    torch.manual_seed(arguments.seed)
+def measure(name, strength, folder, seed, _):
+    torch.manual_seed(seed)
     problem, make_optimizer, epochs = SETUPS[name]
-    model, tasks = problem(arguments)
+    model, tasks = problem(folder)
     ewc = EWC(model, strength, fisher="sampled")
     for train, *_ in tasks:
         optimizer = make_optimizer(model.parameters())
         for batch in (batch for _ in range(epochs) for batch in shuffled(train)):
             ewc.step(batch, optimizer)
-        try:
-            ewc.end_task(shuffled(train))
-        except ValueError:
-            return "diverged"
+        if not all(value.isfinite().all() for value in model.parameters()):
+            return {"figures": {"validation": 0, "test": 0}}  # It has diverged, and has no answers.
+        ewc.end_task(shuffled(train))
     validation, test = (sum(evaluate(model, [own[i]]) for own in tasks) / TASKS for i in (1, 2))
-    return f"validation {validation:.1%}, test {test:.1%}"
+    return {"figures": {"validation": validation, "test": test}}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mnist", type=Path)
-    parser.add_argument("cifar", type=Path)
-    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
-    parser.add_argument(
-        "--strengths", nargs="+", default=["0", "1", "10", "100", "1000", "10000", "auto"]
-    )
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in arguments.setups:
-        for text in arguments.strengths:
-            strength = text if text == "auto" else float(text)
-            print(f"{name} {text}: {run(name, strength, arguments)}", flush=True)
+def row(name, title):
+    def trial(strength):
+        return Trial(f"EWC on {name}, strength {strength}", partial(measure, name, strength))
+
+    def best(*swept):
+        strength, runs = best_on_validation(STRENGTHS, swept)
+        return f"{spread(runs['test'])} at {strength:,}"
+
+    swept = Cell([*map(trial, STRENGTHS)], best)
+    return [title, percent(trial(0), "test"), swept, percent(trial("auto"), "test")]
 
 
-if __name__ == "__main__":
-    main()
+TABLES = {
+    "ewc-strength": [
+        ["Model and data", "No penalty", "Best swept strength", '`"auto"`'],
+        row("perceptron-adam", "Perceptron, Adam, 6,000 permuted MNIST digits"),
+        row("perceptron-sgd", "The same with SGD, which diverges at high strengths"),
+        row("cnn-adam", "CNN, Adam, the CIFAR-10 subset with the task known"),
+    ]
+}

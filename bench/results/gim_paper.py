@@ -1,0 +1,76 @@
+"""The experiments of the GIM paper, beside its figures."""
+
+from bench.results.experiments import experiment
+from bench.results.tables import percent
+
+_LENGTHS = 5, 12, 19, 26, 33, 40
+# The number of lengths that we train, and the paper's Table 1.
+_COPY = {
+    "a-lmn": (6, [100, 100, 100, 100, 95, 95]),
+    "lmn": (6, [100, 100, 100, 78, None, None]),
+    "a-lstm": (3, [100, 100, 100, 95, 90, 85]),
+    "lstm": (3, [100, 97, 85, 78, None, None]),
+}
+_TABLE_2 = {"gim-lmn": "100", "gim-lstm": "100", "lmn": "forgets", "lstm": "forgets"}
+_TABLE_3 = {
+    "gim-lmn": "learns up to 22",
+    "gim-lstm": "learns up to 11, and nothing from 14",
+    "lmn": "learns up to 16, and one task at 22",
+    "lstm": "learns up to 11, and nothing from 12",
+}
+_TABLE_5 = {
+    "gim-lmn": [61, 65, 53, 50],
+    "gim-lstm": [60, 69, 60, 47],
+    "lmn": [0, 0, 0, 43],
+    "lstm": [0, 0, 0, 42],
+}
+
+
+def _copy(method):
+    count, papers = _COPY[method]
+    trial = experiment("copy", method, "tuned", tasks=count)
+    ours = [percent(trial, "when_learned", task, papers[task]) for task in range(count)]
+    rest = [f"not run ({paper})" if paper else "not run" for paper in papers[count:]]
+    return [method.upper(), *ours, *rest]
+
+
+def _by_routing(trial, method):
+    in_groups = percent(trial, "group_accuracy") if method.startswith("gim") else ""
+    return [percent(trial, "final_accuracy"), in_groups, percent(trial, "known_task_accuracy")]
+
+
+def _stroke_digits(method):
+    trial = experiment("stroke-digits", method, "tuned")
+    return [method.upper(), *_by_routing(trial, method), _TABLE_2[method]]
+
+
+def _audioset(method):
+    trial, papers = experiment("audioset", method, "tuned"), _TABLE_5[method]
+    # The paper's gate routes every batch rightly, so its GIM figures are those of a known task.
+    figure = "known_task_accuracies" if method.startswith("gim") else "final_accuracies"
+    by_task = (percent(trial, figure, task, paper) for task, paper in enumerate(papers))
+    return [method.upper(), *_by_routing(trial, method), *by_task]
+
+
+def _stroke_sequences(method):
+    for suffix in (0, 22):
+        trial = experiment("stroke-sequences", method, "tuned", suffix=suffix)
+        learned = (percent(trial, "when_learned", task) for task in range(3))
+        title, paper = ("", "") if suffix else (method.upper(), _TABLE_3[method])
+        yield [title, str(suffix), *learned, *_by_routing(trial, method), paper]
+
+
+_ROUTINGS = "Per sample", "In groups", "Task known"
+
+TABLES = {
+    "copy": [["Length", *map(str, _LENGTHS)], *map(_copy, _COPY)],
+    "stroke-digits": [["", *_ROUTINGS, "Paper, Table 2"], *map(_stroke_digits, _TABLE_2)],
+    "stroke-sequences": [
+        ["", "Suffix", "Task 1", "Task 2", "Task 3", *_ROUTINGS, "Paper, Table 3"],
+        *(row for method in _TABLE_3 for row in _stroke_sequences(method)),
+    ],
+    "audioset": [
+        ["", *_ROUTINGS, *(f"Task {task}" for task in range(1, 5))],
+        *map(_audioset, _TABLE_5),
+    ],
+}
