@@ -26,7 +26,7 @@ AVALANCHE_TORCH := torch==2.14.1 torchvision==0.29.1
 BENCH := -m pytest -q --benchmark-max-time 0.3 --benchmark-columns min,median,iqr,rounds
 TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-deep test-installs bench bench-peers gpu-check lint format
+.PHONY: demo test test-deep test-installs bench bench-peers results gpu-check lint format
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/add_classes.py
@@ -52,6 +52,10 @@ bench-peers: $(BENCHING) $(VENV)/.with-peers $(AVALANCHE_VENV)/.installed
 	$(AVALANCHE_VENV)/bin/python $(BENCH) --peers $(OPTIONS) bench/test_gem.py bench/test_gem_step.py \
 		$(if $(DATA),--data $(DATA)) --benchmark-json build/bench/gem.json
 	$(BIN)/python bench/publish.py build/bench/main.json build/bench/gem.json
+
+# Rewrites the tables in docs/results.md. OPTIONS go to the script, as in OPTIONS='copy --afresh'.
+results: $(DEVELOPING)
+	$(BIN)/python -m bench.results $(if $(DATA),--data $(DATA)) $(OPTIONS)
 
 # Uses the torch that $(PYTHON) already has, and installs nothing. OUTPUT is the report's folder.
 gpu-check:

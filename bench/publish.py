@@ -57,7 +57,8 @@ def main(paths):
         f"Beside Avalanche, both sides have torch {run['conditions'].split()[-1]}."
         for run in runs[1:]
     ]
-    parts = [" ".join(conditions), "![Speed-ups](performance.svg)", as_markdown(rows)]
+    table = as_markdown(rows, has_targets=False)
+    parts = [" ".join(conditions), "![Speed-ups](performance.svg)", table]
     section = "\n\n".join([START, *parts, END])
     PAGE.write_text(re.sub(f"{START}.*{END}", lambda _: section, PAGE.read_text(), flags=re.S))
 

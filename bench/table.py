@@ -1,7 +1,7 @@
 """Ratios of times as a Markdown table."""
 
 
-def as_markdown(rows):
+def as_markdown(rows, has_targets=True):
     lines = [("Work", "Shape", "fastcl", "Against", "Its time", "Ratio", "Target"), ("---",) * 7]
     above = (None, None)
     for row in rows:
@@ -15,7 +15,7 @@ def as_markdown(rows):
         verdict = "" if target is None else f"{target}{'' if ratio >= target else ', **missed**'}"
         theirs = row["baseline"], _time(row["seconds"][1], row["notes"][1])
         lines.append((*(own if is_new else ("",) * 3), *theirs, three_digits(ratio), verdict))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line if has_targets else line[:-1])} |" for line in lines)
 
 
 def three_digits(value):

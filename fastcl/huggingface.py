@@ -39,6 +39,22 @@ class ContinualTrainer(Trainer):
         strategy: Built on the same model, after any adapter was added.
         end_task: With False, call `strategy.end_task` yourself, as when a task takes several runs.
         arguments, options: Those of `Trainer`.
+
+    Example:
+        >>> import tempfile
+        >>> from transformers import AutoModelForSequenceClassification, BertConfig
+        >>> from transformers import TrainingArguments
+        >>> from fastcl.strategies import EWC
+        >>> config = BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1)
+        >>> ewc = EWC(AutoModelForSequenceClassification.from_config(config), strength="auto")
+        >>> texts = [{"input_ids": [1, 2, word], "labels": word % 2} for word in range(9)]
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     args = TrainingArguments(folder, use_cpu=True, disable_tqdm=True)
+        ...     trainer = ContinualTrainer(ewc.model, args, train_dataset=texts, strategy=ewc)
+        ...     summary = trainer.train()  # doctest: +ELLIPSIS
+        {'train_runtime': ...}
+        >>> ewc.tasks_done
+        1
     """
 
     def __init__(

@@ -27,6 +27,21 @@ class StrategyCallback(Callback):
     Args:
         strategy: Built on the model that is fitted.
         end_task: With False, call `strategy.end_task` yourself, as when a task takes several fits.
+
+    Example:
+        >>> from fastcl.strategies import EWC
+        >>> class Classifier(torch.nn.Linear, LightningModule):
+        ...     def training_step(self, batch, index):
+        ...         return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        >>> ewc = EWC(Classifier(4, 3), strength="auto")
+        >>> trainer = Trainer(max_epochs=1, barebones=True, callbacks=[StrategyCallback(ewc)])
+        >>> samples = [(torch.randn(4), label) for label in range(3)]
+        >>> trainer.fit(ewc.model, torch.utils.data.DataLoader(samples))
+        >>> ewc.tasks_done
+        1
     """
 
     def __init__(self, strategy: Strategy, *, end_task: bool = True) -> None:

@@ -7,6 +7,7 @@ import pytest
 SUITES = sorted(Path(__file__).with_name("devices").glob("test_*.py"))
 
 
+@pytest.mark.deep
 @pytest.mark.parametrize("suite", SUITES, ids=lambda path: path.stem)
 def test_on_the_simulated_device(suite):
     """In a process of its own, since the device changes torch for good."""

@@ -6,14 +6,28 @@ from pathlib import Path
 
 import pytest
 
-from fastcl import cli, data, estimators, metrics, nn, strategies
+from fastcl import (
+    cli,
+    data,
+    estimators,
+    experiments,
+    huggingface,
+    lightning,
+    metrics,
+    nn,
+    strategies,
+)
 
 ROOT = Path(__file__).parents[1]
-CLASSES = [
-    *(getattr(module, name) for module in (strategies, nn) for name in module.__all__),
-    *(estimators.SequenceClassifier, estimators.FeatureClassifier, metrics.AccuracyMatrix),
-    *(data.Images, data.Scaling, data.Sequences),
+PUBLIC = [
+    *(
+        getattr(m, name)
+        for m in (data, estimators, experiments, nn, strategies)
+        for name in m.__all__
+    ),
+    *(metrics.AccuracyMatrix, huggingface.ContinualTrainer, lightning.StrategyCallback),
 ]
+CLASSES = [own for own in PUBLIC if inspect.isclass(own) and not issubclass(own, Exception | dict)]
 
 
 def examples(page):
@@ -46,12 +60,12 @@ def test_manual_examples_run(page):
         exec(code, namespace)
 
 
-@pytest.mark.parametrize(
-    "cls", [own for own in CLASSES if own not in (strategies.Draw, strategies.Options)]
-)
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("cls", CLASSES)
 def test_a_docstring_has_every_argument_and_an_example_that_runs(cls):
     named = re.findall(r"^ {4}([\w, ]+):", inspect.getdoc(cls), re.MULTILINE)
-    assert {*inspect.signature(cls).parameters} <= {*", ".join(named).split(", ")}
+    if cls is not strategies.Draw:  # Users are given one, and never build it.
+        assert {*inspect.signature(cls).parameters} <= {*", ".join(named).split(", ")}
     names = dict(vars(inspect.getmodule(cls)))
     test = doctest.DocTestParser().get_doctest(cls.__doc__, names, cls.__name__, None, 0)
     failed, tried = doctest.DocTestRunner().run(test)

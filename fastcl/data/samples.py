@@ -93,6 +93,12 @@ class LabelledData(Generic[Set]):
         train, test: `Sequences` or `Images`.
         class_names: The file's own label for each class.
         notes: What the reader had to decide, for the user to know.
+
+    Example:
+        >>> from fastcl.data import load_digits
+        >>> data = load_digits()
+        >>> len(data.train) > len(data.test), len(data.class_names)
+        (True, 10)
     """
 
     train: Set

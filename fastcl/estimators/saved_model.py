@@ -27,6 +27,15 @@ class SavedModel:
         scaling: From the units of the data file to those of the model.
         class_names: The user's label for each of the GIM's.
         longest: The steps of the longest training sequence, where that is known.
+
+    Example:
+        >>> import tempfile
+        >>> from fastcl.experiments import run_experiment
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     results = run_experiment("digits", "gim-lmn", tasks=1, steps=5, out=folder)
+        ...     model = load_model(f"{folder}/model-gim-lmn-seed0.pt")
+        >>> model.predict(torch.rand(1, 8, 8))[0] in model.class_names
+        True
     """
 
     gim: GIM

@@ -29,6 +29,10 @@ class Setting:
         choices: The texts that it may be; with none, any.
         least, most: The range of a number.
         positive: Whether a number must lie above `least`.
+
+    Example:
+        >>> Setting(0.5, "The share of samples to keep.", most=1).checked("share", 1)
+        1.0
     """
 
     default: Any

@@ -20,7 +20,29 @@ Matrix = list[list[float | None]]
 
 @dataclasses.dataclass
 class Run:
-    """One method with one seed. A figure that the method cannot give is None."""
+    """One method with one seed. Accuracies lie in 0..1, and a figure that it cannot give is None.
+
+    Attributes:
+        method, seed, sweep_value, settings, task_classes: What ran.
+        backend: `"native"` if the run called any kernel, or else `"torch"`.
+        train_seconds, dropped_steps: The time without evaluation, and the steps whose gradient was
+            not finite.
+        accuracy_matrix, untrained_accuracies: On each task, after each task and before any.
+        final_accuracy: The mean of the matrix's last row.
+        known_task_accuracy, known_task_accuracies: With the task given, as a mean and by task.
+        metrics: Every measure of `fastcl.metrics.summary`.
+        model_bytes, memory_bytes: The size of the model, and of what else the method keeps.
+        routing_accuracy, routing_confusion, relatedness: Where GIM's gate sent single samples, and
+            how alike it finds the tasks.
+        group_routing_accuracy, group_accuracy: GIM's figures when a group of samples votes.
+        curve, drift, class_confusion: The data of the report's charts.
+
+    Example:
+        >>> from fastcl.experiments import run_experiment
+        >>> (run,) = run_experiment("digits", "naive", tasks=2, steps=20).runs
+        >>> len(run.accuracy_matrix), run.figure("routing_accuracy")
+        (2, None)
+    """
 
     method: str
     seed: int
@@ -43,7 +65,7 @@ class Run:
     relatedness: Matrix | None = None
     curve: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     drift: dict[str, Any] | None = None
-    dropped_steps: int | None = None  # Their gradients were not finite.
+    dropped_steps: int | None = None
     task_classes: list[list[str]] | None = None  # A seed or a swept value may have its own.
     class_confusion: dict[str, Any] | None = None
 
@@ -62,6 +84,12 @@ class Results:
         runs: One for each method, seed and swept value.
         notes: What was decided or went wrong, for the user to know.
         folder: Where it is written, if anywhere.
+
+    Example:
+        >>> from fastcl.experiments import run_experiment
+        >>> results = run_experiment("digits", ["naive", "replay"], tasks=2, steps=50)
+        >>> results.mean("replay") > results.mean("naive")
+        True
     """
 
     settings: dict[str, Any]

@@ -27,6 +27,14 @@ class Draw:
 
     Attributes:
         size: The number of samples, over all ranks.
+
+    Example:
+        >>> from fastcl.strategies import Replay
+        >>> replay = Replay(torch.nn.Linear(4, 3), memory_size=8)
+        >>> replay.end_task([(torch.randn(8, 4), torch.arange(8) % 3)])
+        >>> draw = replay.draw(5)
+        >>> draw.size, draw.mean_loss().requires_grad
+        (5, True)
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from fastcl.huggingface import ContinualTrainer
 from fastcl.strategies import EWC, GEM, Naive, Replay
 
 NAMES = [name for name in STRATEGIES if "two-step" not in name]
+EXACT_FISHER = "ewc exact", "online ewc"  # One backward pass per token and word is slow.
 RATE, CLIP = 0.2, 0.5
 
 
@@ -85,7 +86,10 @@ def tasks_of(kind):
     ("kind", "has_lora"),
     [("causal", False), pytest.param("classifier", True, marks=pytest.mark.deep)],
 )
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(own, marks=pytest.mark.deep if own in EXACT_FISHER else ()) for own in NAMES],
+)
 def test_four_micro_batches_equal_one_batch_in_a_plain_loop(name, kind, has_lora, tmp_path):
     tasks = tasks_of(kind)
     model = by_trainer(build(name, kind, has_lora), tasks, tmp_path)
