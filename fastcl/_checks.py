@@ -18,6 +18,10 @@ class SettingError(ValueError):
     """A run that cannot run as asked. The message is one line, and names the cause."""
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:200]
+
+
 def check_tensors(*arguments: tuple[str, Any, str]) -> dict[str, int]:
     """Checks floating-point tensors against each other, and returns the size of each letter.
 
@@ -151,6 +155,5 @@ def checked_device(name: str | torch.device) -> torch.device:
         device = torch.device(name)
         torch.ones(1, device=device).item()
     except Exception as error:  # Each missing backend fails in its own way.
-        reason = " ".join(str(error).split())[:200]
-        raise SettingError(f"the device {str(name)!r} cannot be used: {reason}") from None
+        raise SettingError(f"the device {str(name)!r} cannot be used: {one_line(error)}") from None
     return device

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastcl._batches import Batch, Path, leaves, map_parts
 from fastcl._devices import sent
-from fastcl._model import trial_pass
+from fastcl._model import device_of, dtype_of, trial_pass
 from fastcl._precision import HALVES
 
 Use = Callable[[Batch], Any]
@@ -37,9 +37,7 @@ class Placer:
 
         Tensors of a `stale` dtype take the model's. So do halves, which only autocast lets it read.
         """
-        parameters = list(model.parameters())
-        device = parameters[0].device if parameters else torch.device("cpu")
-        dtype = parameters[0].dtype if len({p.dtype for p in parameters}) == 1 else None
+        device, dtype = device_of(model), dtype_of(model)
 
         def placed(on_cpu: Container[Path]) -> Batch:
             def place(path: Path, leaf: Any) -> Any:

@@ -28,7 +28,8 @@ _TABLE_5 = {
 
 def _copy(method):
     count, papers = _COPY[method]
-    trial = experiment("copy", method, "tuned", tasks=count)
+    units = {"hidden_size": 256} if "lstm" in method else {}
+    trial = experiment("copy", method, "tuned", tasks=count, **units)
     ours = [percent(trial, "when_learned", task, papers[task]) for task in range(count)]
     rest = [f"not run ({paper})" if paper else "not run" for paper in papers[count:]]
     return [method.upper(), *ours, *rest]

@@ -45,7 +45,7 @@ def megabytes(trial):
 
 
 def best_on_validation(values, runs):
-    """Of a setting's values and the runs of each, the pair with the best mean on validation data."""
+    """Of a setting's values and the runs of each, the pair that is best on validation data."""
     return max(zip(values, runs, strict=True), key=lambda pair: pair[1]["validation"].mean())
 
 

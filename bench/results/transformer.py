@@ -1,7 +1,7 @@
 """MiniLM learns Banking77's intents in three tasks under `ContinualTrainer`, with and without LoRA.
 
-Each intent gives 16 texts for training and 10 others for validation. Each method's strength is chosen
-by the mean of its two validation accuracies: with no task id, and with the task known.
+Each intent gives 16 texts for training and 10 others for validation. Each method's strength is
+chosen by the mean of its two validation accuracies: with no task id, and with the task known.
 """
 
 import tempfile

@@ -35,9 +35,7 @@ def table_options(model: Any, file: Path, flags: dict[str, Any]) -> TableOptions
     if given and file.suffix.lower() not in TABLES:
         raise SettingError(f"--{next(iter(given))} applies to tables, and {file} is none")
     remembered = getattr(model, "_table", {})
-    if given.get("window", remembered.get("window")) != remembered.get(
-        "window", given.get("window")
-    ):
+    if "window" in remembered.keys() & given.keys() and given["window"] != remembered["window"]:
         raise SettingError(
             f"the model has windows of {remembered['window']}, not {given['window']}"
         )
@@ -65,10 +63,9 @@ def inputs_for(model: Any, data: Recordings, file: Path) -> Any:
         if len({own.shape for own in series}) > 1:
             raise DataError(f"{file}: has samples of different sizes, and the model reads vectors")
         X: Any = np.stack(series).reshape(len(series), -1)
-        width, X = (
-            X.shape[1],
-            X if names is None or len(names) != X.shape[1] else pd.DataFrame(X, columns=names),
-        )
+        width = X.shape[1]
+        if names is not None and len(names) == width:
+            X = pd.DataFrame(X, columns=names)
     else:
         width, X = series[0].shape[1], series
         if expected is None and data.channels:  # A new model takes its names from these.

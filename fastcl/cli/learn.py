@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from fastcl._checks import SettingError
+from fastcl._checks import SettingError, one_line
 from fastcl.cli._reading import add_table_arguments, inputs_for, note, remembered, table_options
 from fastcl.data import DataError
-from fastcl.data._files import one_line
 from fastcl.data._labels import label_order, label_texts
 from fastcl.data.any_file import read_recordings, read_test_split
 from fastcl.data.recordings import Recordings
@@ -104,10 +103,8 @@ def _learn(classifier: Any, file: Path, test: Path | None, flags: dict[str, Any]
     """Returns the lines on its recall. Both files are read before anything is learned."""
     options = table_options(classifier, file, flags)
     data = read_recordings(file, options, is_training=True)
-    X, for_test = (
-        inputs_for(classifier, data, file),
-        dataclasses.replace(options, channels=data.channels),
-    )
+    X = inputs_for(classifier, data, file)
+    for_test = dataclasses.replace(options, channels=data.channels)
     held_out = (
         read_recordings(test, for_test, is_training=True)
         if test

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from fastcl._checks import one_line
 from fastcl.cli._output import make_room_for
 from fastcl.data import DataError
-from fastcl.data._files import one_line
 from fastcl.experiments.results import load_results
 from fastcl.experiments.running.folder import new_folder
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from fastcl.data._files import one_line
+from fastcl._checks import one_line
 from fastcl.data._labels import Array
 from fastcl.data.samples import DataError
 

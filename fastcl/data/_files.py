@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from fastcl._checks import one_line
 from fastcl.data.samples import DataError
 
 AnyPath = str | os.PathLike[str]
@@ -34,10 +35,6 @@ def reading(path: AnyPath) -> Iterator[None]:
         raise DataError(f"{path}: is truncated or damaged ({one_line(error)})") from None
     except OSError as error:
         raise DataError(f"{path}: {(error.strerror or 'cannot be read').lower()}") from None
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200]
 
 
 def check_size(what: str, size: int, limit: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fastcl.data._files import one_line
+from fastcl._checks import one_line
 from fastcl.data.samples import DataError
 
 _ALLOWED = re.compile(

@@ -24,12 +24,8 @@ def read_recordings(path: Path, options: TableOptions, is_training: bool) -> Rec
     if path.suffix.lower() == ".ts":
         inputs, gaps = read_ts_inputs(path)
     else:
-        inputs, gaps = (
-            read_npz_inputs(
-                path, ("", "_train", "_test") if is_training else ("", "_test", "_train")
-            ),
-            0,
-        )
+        suffixes = ("", "_train", "_test") if is_training else ("", "_test", "_train")
+        inputs, gaps = read_npz_inputs(path, suffixes), 0
     if is_training and not inputs[1]:
         raise DataError(f"{path}: has no labels to learn")
     return _recordings(inputs, gaps)

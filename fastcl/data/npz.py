@@ -9,8 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from fastcl._checks import one_line
 from fastcl.data._arrays import images_in, sequences_in
-from fastcl.data._files import LARGEST_ARRAY, AnyPath, check_size, one_line, reading
+from fastcl.data._files import LARGEST_ARRAY, AnyPath, check_size, reading
 from fastcl.data._labels import Array, Unnumbered, label_texts, labelled, named, names_of
 from fastcl.data.images import Images
 from fastcl.data.samples import DataError, LabelledData, Set

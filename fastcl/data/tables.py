@@ -74,10 +74,8 @@ class _Frames:
                 "has no column called id, so it is one continuous recording; name that column with "
                 "--id, or cut the recording with --window"
             )
-        channels, values = (
-            [self._header[column] for column in columns],
-            self._cells.numbers(columns),
-        )
+        channels = [self._header[column] for column in columns]
+        values = self._cells.numbers(columns)
         labels, times = self._texts("label", label_text), self._texts("time", str)
         series, own_labels, gaps, left_out = [], [], 0, 0
         keys: dict[str, list[Any]] = {"id": [], "start": [], "time": []}
@@ -169,9 +167,8 @@ class _Frames:
                         "its dates could start with the day or the month; write them as 2024-12-31"
                     )
                 ties = np.flatnonzero(times[order][1:] == times[order][:-1])
-                if (
-                    ties.size and (order != rows).any()
-                ):  # A coarse clock is fine if it never goes back.
+                # A coarse clock is fine if it never goes back.
+                if ties.size and (order != rows).any():
                     raise DataError(
                         f"line {lines[order[ties[0] + 1]]}: repeats the time of line "
                         f"{lines[order[ties[0]]]}, and the rows are not in order; give each "

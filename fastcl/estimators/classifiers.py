@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from sklearn.utils.validation import validate_data
 
-from fastcl._checks import check_choice, checked_count
+from fastcl._checks import check_choice, checked_count, one_line
 from fastcl._devices import cpu_by_default
 from fastcl.data import DataError, Scaling, Sequences
-from fastcl.data._files import one_line
 from fastcl.data.storage import load_tensors
 from fastcl.estimators._inputs import plain, sequences_of, vectors_of
 from fastcl.estimators.base import CLASSIFIER_FORMAT, Classifier, Knowledge

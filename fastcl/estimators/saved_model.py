@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastcl._checks import one_line
 from fastcl.data import DataError, Scaling
-from fastcl.data._files import one_line
 from fastcl.data.storage import load_tensors, save_tensors
 from fastcl.nn import GIM
 

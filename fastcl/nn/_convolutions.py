@@ -14,12 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fastcl.nn._by_length import by_length
-from fastcl.ops._convolution import (
-    GROUP,
-    TAPS,
-    THRESHOLDS,
-    pool_convolutions,
-)
+from fastcl.ops._convolution import GROUP, TAPS, THRESHOLDS, pool_convolutions
 from fastcl.ops._lengths import clean_padding
 
 Weights = Mapping[str, Tensor]

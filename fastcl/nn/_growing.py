@@ -32,12 +32,17 @@ class GrowingModule(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         # Torch calls this on a parent before its children, so new children are loaded too.
+        self._make_room_for(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def _make_room_for(self, state_dict: Any, prefix: str) -> dict[str, Any]:
+        """Returns this module's own part of the state."""
         state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         # Initial values are about to be overwritten, and must not disturb a resumed run.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             self._check_fits(state)
             self._grow_to(state)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        return state
 
     def _check_fits(self, state: Mapping[str, Any]) -> None:
         """Tries the growth on a copy, so that a foreign state leaves this module as it was."""

@@ -52,10 +52,8 @@ class AnalyticGate(Gate, GrowingModule):
     def __init__(self, input_size: int, units: int = 128, features: int = 2000) -> None:
         super().__init__()
         self.input_size = checked_count("input_size", input_size)
-        self.units, self.features = (
-            checked_count("units", units),
-            checked_count("features", features),
-        )
+        self.units = checked_count("units", units)
+        self.features = checked_count("features", features)
         with torch.device("cpu"):
             self._start(_convolutions.blank(self.input_size, self.features))
         self.class_counts: list[int] = []  # of each task learned so far
@@ -78,10 +76,8 @@ class AnalyticGate(Gate, GrowingModule):
         The first task is read four times. With a `process_group`, each rank passes its own shard.
         If this fails, nothing has changed.
         """
-        class_count, ranks = (
-            checked_count("class_count", class_count),
-            Ranks(process_group, self._placement.device),
-        )
+        class_count = checked_count("class_count", class_count)
+        ranks = Ranks(process_group, self._placement.device)
         state = dict(self._state)
         with kept_random_state(self._placement.device), without_autocast(self._placement.device):
             if not self.class_counts:
@@ -230,10 +226,7 @@ class AnalyticGate(Gate, GrowingModule):
         destination.update({prefix + name: value for name, value in self._state.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            self._check_fits(own)
-            self._grow_to(own)
+        own = self._make_room_for(state_dict, prefix)
         self._state = {
             name: own[name].detach().to("cpu", value.dtype, copy=True)
             for name, value in self._state.items()

@@ -42,8 +42,8 @@ class GIM(GrowingModule):
         cell: `"lmn"` or `"lstm"`.
         gate: `"autoencoder"`, the paper's, or `"analytic"`, which is better on single sequences.
         memory_size: Memory units of each LMN expert; `hidden_size` by default.
-        gate_size: Units of each autoencoder, by default `hidden_size`; or of each of the analytic
-            gate's two reservoirs, by default 128.
+        gate_size: Units of each autoencoder, by default `hidden_size`. With the analytic gate it
+            matters only to load a state of format 1, and is 128 by default.
         gate_features: Random features of the analytic gate.
         orthogonality: Weight of the newest LMN's `orthogonality_penalty` in the loss.
 

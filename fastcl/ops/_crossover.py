@@ -25,10 +25,8 @@ _MOST_GPU_BYTES = 2**19  # An estimate from the machine code. No GPU has timed i
 def _most_weights() -> float:
     widths = {"avx2": 1, "avx512": 2}
     ours = _extension.module.cpu.instruction_set() if _extension.module else ""
-    is_narrower = widths.get(ours, 0) < widths.get(
-        torch.backends.cpu.get_cpu_capability().lower(), 0
-    )
-    return 2**17 if is_narrower else math.inf
+    theirs = torch.backends.cpu.get_cpu_capability().lower()
+    return 2**17 if widths.get(ours, 0) < widths.get(theirs, 0) else math.inf
 
 
 _MOST_WEIGHTS = _most_weights()

@@ -45,15 +45,9 @@ def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Te
 
 def score_reference(x: Tensor, weights: list[Tensor], lengths: Tensor | None) -> Tensor:
     """The errors in plain PyTorch, one autoencoder after another."""
-    errors = [
-        mean_squared_error(
-            reconstruct(x, encoder, decoder, readout, lengths, lstm_reference), x, lengths
-        )
-        for encoder, decoder, readout in zip(
-            weights[::3], weights[1::3], weights[2::3], strict=True
-        )
-    ]
-    return torch.stack(errors, 1)
+    autoencoders = zip(weights[::3], weights[1::3], weights[2::3], strict=True)
+    outputs = (reconstruct(x, *own, lengths, lstm_reference) for own in autoencoders)
+    return torch.stack([mean_squared_error(output, x, lengths) for output in outputs], 1)
 
 
 def reconstruct(

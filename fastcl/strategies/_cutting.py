@@ -120,9 +120,8 @@ _Result = tuple[list[Tensor], Tensor]  # the output's tensors, and the loss
 def samples_first(compute: Callable[[Batch], Tensor], samples: Samples, value: Tensor) -> Tensor:
     """`value`, which is `compute(samples.batch)`, with its samples moved to the front."""
     dims = [dim for dim in range(min(2, value.ndim - 1)) if value.shape[dim] == samples.size]
-    if (
-        len(dims) > 1 and samples.size > 1
-    ):  # There are as many steps as samples, so try another count.
+    # With as many steps as samples, only another count can tell them apart.
+    if len(dims) > 1 and samples.size > 1:
         count = 3 if samples.size == 2 else 2
         with torch.no_grad():
             other = compute(samples.take(torch.zeros(count, dtype=torch.int64, device="cpu")).batch)

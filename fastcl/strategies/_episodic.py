@@ -97,9 +97,8 @@ class EpisodicStrategy(Strategy):
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         memory = TaskMemory.sample(self._cut.each(loader), self.memory_size, generator, self._ranks)
-        chunks = self._ranks.together(
-            lambda: self._in_chunks(memory.groups)
-        )  # A bad collate fails.
+        # A bad collate fails here, before anything is kept.
+        chunks = self._ranks.together(lambda: self._in_chunks(memory.groups))
         warn_if_scattered(self, chunks, self.chunk_size)
         self._add_memory(memory)
         self._counts.append(memory.size)

@@ -1,5 +1,6 @@
 """Follows parameters that pruning, a parametrization or an adapter has given another name."""
 
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,9 +22,7 @@ class Names:
     def follow(self, current: dict[str, Tensor], kept: Sequence[dict[str, Any]]) -> dict[str, str]:
         """Renames the entries of each of `kept` in place, and returns the new name of each old."""
         last, self._last = self._last, current
-        if list(map(id, last.values())) == list(map(id, current.values())) and [*last] == [
-            *current
-        ]:
+        if [*last] == [*current] and all(map(operator.is_, last.values(), current.values())):
             return {}
         names = {id(tensor): name for name, tensor in current.items()}
         moves = {

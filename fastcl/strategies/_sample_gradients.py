@@ -136,10 +136,8 @@ def add_squared_sums(total: Tensor, uses: Sequence[Gradients], count: int) -> No
         tied = Products(_joined([p.left for p in products]), _joined([p.right for p in products]))
         add_squared_products(total, tied.left, tied.right)
     if lookups:
-        indices, values = (
-            _joined([p.indices for p in lookups]),
-            _joined([p.values for p in lookups]),
-        )
+        indices = _joined([p.indices for p in lookups])
+        values = _joined([p.values for p in lookups])
         Lookups(indices, values, len(total)).add_squares(total, tied)
 
 

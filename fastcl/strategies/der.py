@@ -61,9 +61,8 @@ class DERPlusPlus(Strategy):
         self.memory.offer(batch)
         total = super().penalty(batch)
         if self.alpha:
-            total = total + self.alpha * self.memory.draw(self.sample_size, "logits").mean(
-                self.drift
-            )
+            drift = self.memory.draw(self.sample_size, "logits").mean(self.drift)
+            total = total + self.alpha * drift
         if self.beta:
             total = total + self.beta * self.memory.draw(self.sample_size, "labels").mean_loss()
         return total

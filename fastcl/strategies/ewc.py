@@ -196,10 +196,8 @@ class EWC(Strategy):
         return {**self._quadratic.state(), "constant": self._constant}
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
-        self._quadratic, self._constant = (
-            QuadraticPenalty.from_state(state),
-            0.0 + state["constant"],
-        )
+        constant = 0.0 + state["constant"]  # A text must fail before anything has changed.
+        self._quadratic, self._constant = QuadraticPenalty.from_state(state), constant
 
 
 def _normalise(fisher: ByName) -> None:

@@ -150,10 +150,9 @@ class LwF(Strategy):
         with extra_pass(self._module):
             for batch in map(self._place, batches_of(loader)):
                 if likelihood := self._likelihood_on(batch):
-                    is_needed = self._old_outputs is None
-                    return likelihood, likelihood.rows(self._logits(batch)).shape[
-                        -1
-                    ] if is_needed else 1
+                    if self._old_outputs is not None:
+                        return likelihood, 1
+                    return likelihood, likelihood.rows(self._logits(batch)).shape[-1]
         return None, 0
 
     def _state(self) -> dict[str, Any]:

@@ -11,20 +11,9 @@ from fastcl.strategies import Strategy
 
 # The other keywords of `run_experiment`, flags of `fastcl run`, and entries of a run's settings.
 _RESERVED = {
-    *(
-        "scenario",
-        "method",
-        "methods",
-        "seeds",
-        "preset",
-        "quick",
-        "data",
-        "device",
-        "sweep",
-        "out",
-    ),
+    *("scenario", "method", "methods", "seeds", "preset", "quick", "data", "device", "sweep"),
     *("resume", "progress", "model", "kind", "collate", "help", "command", "overrides", "threads"),
-    *("data_checksum", "task_names", "registered"),
+    *("out", "data_checksum", "task_names", "registered"),
 }
 _brought: dict[str, set[str]] = {}  # The settings that each registered method added.
 

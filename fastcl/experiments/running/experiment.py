@@ -9,11 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fastcl._checks import checked_device
+from fastcl._checks import checked_device, one_line
 from fastcl._devices import cpu_by_default
 from fastcl._installation import versions
 from fastcl.data import DataError
-from fastcl.data._files import one_line
 from fastcl.experiments.recipe import SettingError
 from fastcl.experiments.results import Results, Run
 from fastcl.experiments.running.folder import claimed, latest_folder, new_folder

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from fastcl import metrics
+from fastcl._checks import one_line
 from fastcl._installation import kernel_launches
 from fastcl.data import DataError
-from fastcl.data._files import one_line
 from fastcl.data.storage import load_tensors, save_tensors
 from fastcl.estimators.optimizer import check_dropped_steps, scheduled, was_dropped
 from fastcl.experiments.methods import Method

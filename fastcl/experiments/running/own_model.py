@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastcl._batches import leaves
-from fastcl.data._files import one_line
+from fastcl._checks import one_line
 from fastcl.experiments.methods.network import NetworkLearner
 from fastcl.experiments.recipe import SettingError
 

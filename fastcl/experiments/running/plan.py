@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._checks import checked_device
+from fastcl._checks import checked_device, one_line
 from fastcl.data import DataError, LabelledData
-from fastcl.data._files import one_line
 from fastcl.experiments.methods import METHODS, Method, methods_for, strategy_method
 from fastcl.experiments.methods.learner import Setup
 from fastcl.experiments.methods.network import JointLearner
@@ -86,10 +85,8 @@ class Plan:
 
     def setup_of(self, job: Job) -> Setup:
         known_as, method = self._methods[job.method]
-        recipe, stream = (
-            self._recipe(known_as, job.sweep_value),
-            self._stream(job.sweep_value, job.seed),
-        )
+        recipe = self._recipe(known_as, job.sweep_value)
+        stream = self._stream(job.sweep_value, job.seed)
         return Setup(stream, recipe, self._device, self._make_model if method.takes_model else None)
 
     def follow(self, earlier: Mapping[str, Any]) -> None:
@@ -184,9 +181,8 @@ class Plan:
         if data is not None and self.name not in SCENARIOS:
             raise SettingError(f"data applies to built-in scenarios, and {self.name} is your own")
         is_swept = self._swept == "shuffle_classes" and any(values)
-        if (
-            is_swept or self._overrides.get("shuffle_classes")
-        ) and not self._scenario.splits_classes:
+        is_shuffled = is_swept or self._overrides.get("shuffle_classes")
+        if is_shuffled and not self._scenario.splits_classes:
             raise SettingError(f"the tasks of {self.name} are fixed, so no classes can be shuffled")
 
 

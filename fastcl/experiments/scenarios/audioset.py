@@ -3,19 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from fastcl.data import (
-    LabelledData,
-    Sequences,
-    read_audioset,
-)
+from fastcl.data import LabelledData, Sequences, read_audioset
 from fastcl.data.downloads import locate
 from fastcl.experiments.recipe import SEQUENCES
-from fastcl.experiments.scenarios.scenario import (
-    GIM_PAPER,
-    OWN_DATA,
-    Scenario,
-    marked,
-)
+from fastcl.experiments.scenarios.scenario import GIM_PAPER, OWN_DATA, Scenario, marked
 from fastcl.experiments.scenarios.sequences import sequence_stream
 
 # Table 11 of the GIM paper: indices in AudioSet's list of labels, ten to a task.

@@ -3,22 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from fastcl.data import (
-    DataError,
-    Images,
-    LabelledData,
-    read_cifar,
-    read_image_npz,
-)
+from fastcl.data import DataError, Images, LabelledData, read_cifar, read_image_npz
 from fastcl.data.downloads import locate
 from fastcl.experiments.recipe import IMAGES, Preset
 from fastcl.experiments.scenarios.images import split_images
-from fastcl.experiments.scenarios.scenario import (
-    EMBEDDING_PAPER,
-    WHOLE_MEMORY,
-    Scenario,
-    marked,
-)
+from fastcl.experiments.scenarios.scenario import EMBEDDING_PAPER, WHOLE_MEMORY, Scenario, marked
 
 _CIFAR = EMBEDDING_PAPER.changed(epochs=10.0, scaling="fitted", task_incremental=True)
 _CIFAR10 = Preset(

@@ -19,8 +19,8 @@ _PAPER = GIM_PAPER.changed(
     tasks=6, steps=50_000, batch_size=3, weight_decay=0.0, hidden_size=128, orthogonality=0.1
 ).recipe
 _TUNED = Preset(_PAPER).changed(
-    steps=3000,
-    batch_size=16,
+    steps=15_000,
+    batch_size=48,
     optimizer="adam",
     learning_rate=2e-3,
     schedule="cosine",
@@ -29,7 +29,7 @@ _TUNED = Preset(_PAPER).changed(
 _PRESETS = {
     "paper": Preset(_PAPER, {"lstm": {"hidden_size": 256}, "a-lstm": {"hidden_size": 256}}),
     "tuned": _TUNED,
-    "quick": _TUNED.changed(tasks=2, steps=1000, test_samples=100),
+    "quick": _TUNED.changed(tasks=2, steps=1000, batch_size=16, test_samples=100),
 }
 
 

@@ -3,21 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-from fastcl.data import (
-    Images,
-    LabelledData,
-    read_image_npz,
-    read_mnist,
-)
+from fastcl.data import Images, LabelledData, read_image_npz, read_mnist
 from fastcl.data.downloads import fetch, locate
 from fastcl.data.idx import find_idx
 from fastcl.experiments.recipe import IMAGES
 from fastcl.experiments.scenarios.images import permuted_images, split_images
-from fastcl.experiments.scenarios.scenario import (
-    EMBEDDING_PAPER,
-    Scenario,
-    marked,
-)
+from fastcl.experiments.scenarios.scenario import EMBEDDING_PAPER, Scenario, marked
 
 _SHORT = {"train_samples": 2000, "test_samples": 500}
 
