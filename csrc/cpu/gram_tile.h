@@ -33,5 +33,19 @@ void add_gram_tile(RowList left, RowList right, Index first, T* lanes) {
   }
 }
 
+// Calls `add(i, j, sum)` for the lower triangle of an [n, n] matrix, and empties its tiles.
+template <class T, class Add>
+void flush_tiles(Rows<T> lanes, Index n, const Add& add) {
+  for (Index i = 0; i < n; ++i) {
+    const Index first_tile = i / kGramTile * (i / kGramTile + 1) / 2;
+    for (Index j = 0; j <= i; ++j) {
+      const Index entry = i % kGramTile * kGramTile + j % kGramTile;
+      T* own = lanes[first_tile + j / kGramTile] + entry * kLanes<T>;
+      add(i, j, sum_lanes<T>(load(own)));
+      store(own, Vec<T>{});
+    }
+  }
+}
+
 }  // namespace
 }  // namespace fastcl::cpu

@@ -70,19 +70,6 @@ struct Row {
   Index stride, size;
 };
 
-// Moves the tiles' sums into the lower triangle of an [n, n] matrix.
-void flush_tiles(Rows<double> lanes, Index n, ExactSum* gram) {
-  for (Index i = 0; i < n; ++i) {
-    const Index first_tile = i / kGramTile * (i / kGramTile + 1) / 2;
-    for (Index j = 0; j <= i; ++j) {
-      const Index entry = i % kGramTile * kGramTile + j % kGramTile;
-      double* own = lanes[first_tile + j / kGramTile] + entry * kDoubleLanes;
-      gram[i * n + j].add(sum_lanes<double>(load(own)));
-      store(own, Doubles{});
-    }
-  }
-}
-
 // Adds the columns in [first, end) to the lower triangle of a [K + 1, K + 1] matrix.
 template <class T>
 void add_gram(const Projection<T>& p, Index first, Index end, ExactSum* gram) {
@@ -104,7 +91,10 @@ void add_gram(const Projection<T>& p, Index first, Index end, ExactSum* gram) {
         add_tile(chunk.from_row(i), chunk.from_row(j), 0, lanes[tile]);
       }
     }
-    if (done % kChunksPerFlush == 0 || first + kChunk >= end) flush_tiles(lanes, n, gram);
+    if (done % kChunksPerFlush == 0 || first + kChunk >= end) {
+      flush_tiles<double>(lanes, n,
+                          [&](Index i, Index j, double sum) { gram[i * n + j].add(sum); });
+    }
   }
 }
 

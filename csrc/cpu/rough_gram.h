@@ -37,15 +37,7 @@ Index add_rough_gram(const Projection<float>& p, Index first, Index end, const A
         }
       }
     }
-    for (Index i = 0; i < n; ++i) {
-      const Index first_tile = i / kGramTile * (i / kGramTile + 1) / 2;
-      for (Index j = 0; j <= i; ++j) {
-        const Index entry = i % kGramTile * kGramTile + j % kGramTile;
-        float* own = lanes[first_tile + j / kGramTile] + entry * kLanes<float>;
-        add(i, j, sum_lanes<float>(load(own)));
-        store(own, Vec<float>{});
-      }
-    }
+    flush_tiles<float>(lanes, n, add);
   }
   return first;
 }
