@@ -37,11 +37,12 @@ _DIGIT_PRESETS = {
     "quick": OWN_DATA.changed(steps=150, test_samples=500),
 }
 
-_WORDS_TUNED = OWN_DATA.changed(tasks=3, steps=4000, batch_size=16)
 _WORD_PRESETS = {
     "paper": GIM_PAPER.changed(tasks=3, steps=50_000, gate_size=200),
-    "tuned": _WORDS_TUNED,
-    "quick": _WORDS_TUNED.changed(steps=300, test_samples=200),
+    "tuned": OWN_DATA.changed(
+        tasks=3, steps=16_000, batch_size=48, learning_rate=3e-3, weight_decay=1e-4, gate_size=20
+    ),
+    "quick": OWN_DATA.changed(tasks=3, steps=300, batch_size=16, test_samples=200),
 }
 
 
