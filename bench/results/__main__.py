@@ -27,15 +27,15 @@ TABLES = {name: table for section in _SECTIONS for name, table in section.TABLES
 
 
 def rewrite(page, tables, record):
-    """Writes each table whose trials have all run, and returns what keeps the others back."""
+    """Writes each table that has any run, and returns what is missing or keeps one back."""
     text, problems = page.read_text(), []
     for name, table in tables.items():
         trials = trials_in(table)
         if waiting := sum(not record.run_of(trial, SEEDS[0]) for trial in trials):
             problems.append(f"{name}: {waiting} of its {len(trials)} trials have not run")
-        elif mixed := record.mixed_data(trials):
+        if mixed := record.mixed_data(trials):
             problems.append(f"{name}: its runs read different data for {mixed[0]}; pass --afresh")
-        else:
+        elif waiting < len(trials):
             text = rewritten(text, name, as_markdown(table, record.figures_of))
     page.write_text(text)
     return problems

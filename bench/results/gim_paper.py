@@ -11,7 +11,7 @@ _COPY = {
     "a-lstm": (3, [100, 100, 100, 95, 90, 85]),
     "lstm": (3, [100, 97, 85, 78, None, None]),
 }
-_TABLE_2 = {"gim-lmn": "100", "gim-lstm": "100", "lmn": "forgets", "lstm": "forgets"}
+_STROKE_DIGITS = {"gim-lmn": "100", "gim-lstm": "100", "lmn": "forgets", "lstm": "forgets"}
 _TABLE_3 = {
     "gim-lmn": "learns up to 22",
     "gim-lstm": "learns up to 11, and nothing from 14",
@@ -42,7 +42,7 @@ def _by_routing(trial, method):
 
 def _stroke_digits(method):
     trial = experiment("stroke-digits", method, "tuned")
-    return [method.upper(), *_by_routing(trial, method), _TABLE_2[method]]
+    return [method.upper(), *_by_routing(trial, method), _STROKE_DIGITS[method]]
 
 
 def _audioset(method):
@@ -65,7 +65,7 @@ _ROUTINGS = "Per sample", "In groups", "Task known"
 
 TABLES = {
     "copy": [["Length", *map(str, _LENGTHS)], *map(_copy, _COPY)],
-    "stroke-digits": [["", *_ROUTINGS, "Paper, Table 2"], *map(_stroke_digits, _TABLE_2)],
+    "stroke-digits": [["", *_ROUTINGS, "Paper"], *map(_stroke_digits, _STROKE_DIGITS)],
     "stroke-sequences": [
         ["", "Suffix", "Task 1", "Task 2", "Task 3", *_ROUTINGS, "Paper, Table 3"],
         *(row for method in _TABLE_3 for row in _stroke_sequences(method)),

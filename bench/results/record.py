@@ -38,9 +38,11 @@ class Record:
         return [seed for seed in due if not self.run_of(trial, seed)]
 
     def figures_of(self, trial):
-        """Of every seed once all have run, and until then of the first alone."""
+        """Of every seed once all have run, and until then of the first alone, or else None."""
         runs = [self.run_of(trial, seed) for seed in SEEDS]
         runs = runs if all(runs) else runs[:1]
+        if runs[0] is None:
+            return None
         names = runs[0]["figures"]
         return {name: np.array([run["figures"][name] for run in runs], float) for name in names}
 

@@ -56,7 +56,10 @@ def trials_in(table):
 
 def as_markdown(table, figures_of):
     def text(cell):
-        return cell.text(*map(figures_of, cell.trials)) if isinstance(cell, Cell) else cell
+        if not isinstance(cell, Cell):
+            return cell
+        figures = [*map(figures_of, cell.trials)]
+        return "not run" if None in figures else cell.text(*figures)
 
     head, *body = (f"| {' | '.join(map(text, row))} |" for row in table)
     return "\n".join([head, "|" + "---|" * len(table[0]), *body])
