@@ -48,8 +48,7 @@ def _table_1(activation, method):
         experiment(scenario, method, preset, activation=activation, **cuts)
         for scenario, preset, cuts in _COLUMNS.values()
     )
-    network = {"relu": "ReLU", "kaf": "KAF"}[activation]
-    return [network, f"`{method}`", *map(_measures, trials, _TABLE_1[activation][method])]
+    return [f"`{method}`", *map(_measures, trials, _TABLE_1[activation][method])]
 
 
 def _own_recipe(method):
@@ -72,10 +71,10 @@ def _on_digits(method):
 
 
 TABLES = {
-    "embedding": [
-        ["Network", "Method", *_COLUMNS],
-        *(_table_1(activation, method) for activation, own in _TABLE_1.items() for method in own),
-    ],
+    **{
+        activation: [["Method", *_COLUMNS], *(_table_1(activation, method) for method in own)]
+        for activation, own in _TABLE_1.items()
+    },
     "embedding-recipe": [["Method", "Permuted MNIST"], *map(_own_recipe, ("naive", "embedding"))],
     "sweeps": [
         ["Setting", "`embedding`", "`gem`", "`naive`"],

@@ -8,16 +8,18 @@ _LENGTHS = 5, 12, 19, 26, 33, 40
 _COPY = {
     "a-lmn": (6, [100, 100, 100, 100, 95, 95]),
     "lmn": (6, [100, 100, 100, 78, None, None]),
-    "a-lstm": (3, [100, 100, 100, 95, 90, 85]),
-    "lstm": (3, [100, 97, 85, 78, None, None]),
+    "a-lstm": (2, [100, 100, 100, 95, 90, 85]),
+    "lstm": (2, [100, 97, 85, 78, None, None]),
 }
 _STROKE_DIGITS = {"gim-lmn": "100", "gim-lstm": "100", "lmn": "forgets", "lstm": "forgets"}
+# A-LSTM is GIM-LSTM without the gate, which a known task does not need.
 _TABLE_3 = {
     "gim-lmn": "learns up to 22",
-    "gim-lstm": "learns up to 11, and nothing from 14",
+    "a-lstm": "learns up to 11, and nothing from 14",
     "lmn": "learns up to 16, and one task at 22",
     "lstm": "learns up to 11, and nothing from 12",
 }
+_SUFFIXES = 0, 22
 _TABLE_5 = {
     "gim-lmn": [61, 65, 53, 50],
     "gim-lstm": [60, 69, 60, 47],
@@ -54,11 +56,19 @@ def _audioset(method):
 
 
 def _stroke_sequences(method):
-    for suffix in (0, 22):
+    # GIM's `when_learned` counts the gate's errors. Its experts are frozen, so the end serves.
+    figure = "known_task_accuracies" if method.startswith("gim") else "when_learned"
+    for suffix in _SUFFIXES:
         trial = experiment("stroke-sequences", method, "tuned", suffix=suffix)
-        learned = (percent(trial, "when_learned", task) for task in range(3))
+        learned = (percent(trial, figure, task) for task in range(3))
         title, paper = ("", "") if suffix else (method.upper(), _TABLE_3[method])
-        yield [title, str(suffix), *learned, *_by_routing(trial, method), paper]
+        yield [title, str(suffix), *learned, percent(trial, "known_task_accuracy"), paper]
+
+
+def _routed_sequences(suffix):
+    trial = experiment("stroke-sequences", "gim-lmn", "tuned", suffix=suffix)
+    figures = "routing_accuracy", "final_accuracy", "group_accuracy"
+    return [str(suffix), *(percent(trial, figure) for figure in figures)]
 
 
 _ROUTINGS = "Per sample", "In groups", "Task known"
@@ -67,8 +77,12 @@ TABLES = {
     "copy": [["Length", *map(str, _LENGTHS)], *map(_copy, _COPY)],
     "stroke-digits": [["", *_ROUTINGS, "Paper"], *map(_stroke_digits, _STROKE_DIGITS)],
     "stroke-sequences": [
-        ["", "Suffix", "Task 1", "Task 2", "Task 3", *_ROUTINGS, "Paper, Table 3"],
+        ["", "Suffix", "Task 1", "Task 2", "Task 3", "Final mean", "Paper, Table 3"],
         *(row for method in _TABLE_3 for row in _stroke_sequences(method)),
+    ],
+    "sequence-routing": [
+        ["Suffix", "Routed rightly", "Per sample", "In groups"],
+        *map(_routed_sequences, _SUFFIXES),
     ],
     "audioset": [
         ["", *_ROUTINGS, *(f"Task {task}" for task in range(1, 5))],
