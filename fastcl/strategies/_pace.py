@@ -12,7 +12,8 @@ class Pace:
 
     def __init__(self, work: str, remedy: str, total: int | None, is_shown: bool) -> None:
         self._work, self._remedy, self._total = work, remedy, total
-        self._start, self._done, self._has_warned = time.monotonic(), 0.0, False
+        self._done, self._has_warned = 0.0, False
+        self._first: tuple[float, float] | None = None  # The time and size of the first progress.
         self._bar = None
         if is_shown:
             from tqdm import tqdm  # `import fastcl` needs only torch and NumPy.
@@ -30,11 +31,16 @@ class Pace:
         self._done += batches
         if self._bar is not None:
             self._bar.update(int(self._done + 1e-6) - self._bar.n)
-        seconds = time.monotonic() - self._start
-        if self._has_warned or seconds < _SECONDS_TO_JUDGE or not self._done:
+        if batches and not self._has_warned:
+            self._judge(time.monotonic())
+
+    def _judge(self, now: float) -> None:
+        # What came before the first progress, such as a warm-up, is not repeated for each part.
+        start, done_then = self._first = self._first or (now, self._done)
+        if now - start < _SECONDS_TO_JUDGE:
             return
+        each = (now - start) / (self._done - done_then)
         # Without a length, a loader is taken to have a hundred batches.
-        each = seconds / self._done
         if (whole := each * (self._total or max(100, self._done))) > _LONG:
             self._has_warned = True
             cost = f"about {whole / 60:,.0f} minutes" if self._total else f"{each:.1f} s a batch"

@@ -131,7 +131,8 @@ class EWC(Strategy):
             chunks = self._sampled(batches, self.max_samples, generator)
             batches, length = iter(chunks), len(chunks)
         placed = (Samples(self._place(own.batch), own.dims, own.size) for own in batches)
-        remedy = "pass max_samples=500" + (' or fisher="sampled"' if self.fisher == "exact" else "")
+        remedy = "pass a lower max_samples" if self.max_samples else "pass max_samples=500"
+        remedy += ' or fisher="sampled"' if self.fisher == "exact" else ""
         with Pace("EWC's Fisher", remedy, length, self.progress and not ranks.rank) as pace:
             totals, own_count = ranks.together(
                 lambda: sum_squared_gradients(

@@ -116,15 +116,40 @@ def test_a_language_models_default_draws_a_label_for_each_token(monkeypatch):
         assert_near(actual[name], expected)
 
 
-@pytest.mark.parametrize(("form", "cost"), [(list, "about 10 minutes"), (iter, "30.0 s a batch")])
-def test_a_long_end_task_says_so_within_its_first_batch(monkeypatch, form, cost):
+@pytest.mark.parametrize(
+    ("form", "options", "message"),
+    [
+        (list, {}, "about 10 minutes; pass max_samples=500"),
+        (iter, {}, "30.0 s a batch; pass max_samples=500"),
+        (list, {"max_samples": 20}, "about 5 minutes; pass a lower max_samples"),
+    ],
+)
+def test_a_long_end_task_says_so_within_its_first_batch(monkeypatch, form, options, message):
     clock = itertools.count(0, 10)  # Each of the three classes' passes takes ten seconds.
     monkeypatch.setattr(_pace, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     batches = in_batches(make_texts("classifier", 0, 40), 2)
     # Warnings are errors here, so it stops where it first says so.
-    with pytest.raises(RuntimeWarning, match=f'{cost}; pass max_samples=500 or fisher="sampled"'):
-        fisher_of(make_model("classifier"), form(batches))
+    with pytest.raises(RuntimeWarning, match=f'{message} or fisher="sampled"'):
+        fisher_of(make_model("classifier"), form(batches), **options)
     assert next(clock) == 20
+
+
+def test_a_slow_start_is_not_taken_for_the_pace(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(_pace, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+
+    def run(seconds_a_part):
+        pace = _pace.Pace("The pass", "wait", 2, is_shown=False)
+        for _ in range(2):
+            now[0] += 8  # A pass over the whole batch, which leaves some layers to each sample.
+            pace.advance(0)
+            for _ in range(1000):
+                now[0] += seconds_a_part
+                pace.advance(1 / 1000)
+
+    run(0.01)  # Takes 36 seconds, and warnings are errors here.
+    with pytest.raises(RuntimeWarning, match="about 10 minutes"):
+        run(0.3)
 
 
 def test_progress(capsys):
