@@ -36,18 +36,22 @@ def tool_path():
     return os.pathsep.join([*map(str, folders), os.environ["PATH"]])
 
 
+def dump(files, *options):
+    """What cuobjdump prints for these files."""
+    path = tool_path()
+    command = [shutil.which("cuobjdump", path=path) or "cuobjdump", *options]
+    environment = os.environ | {"PATH": path}
+    return "".join(
+        subprocess.check_output([*command, file], text=True, env=environment) for file in files
+    )
+
+
 def read_kernels(files):
     """The sm_90 code of each kernel, by a name like `lstm_forward_kernel<float, 4, true>`."""
-    path = tool_path()
-
-    def output(*command, **options):
-        environment = os.environ | {"PATH": path}
-        return subprocess.check_output(command, text=True, env=environment, **options)
-
-    program = shutil.which("cuobjdump", path=path) or "cuobjdump"
-    listing = "".join(output(program, "-sass", "-arch=sm_90", file) for file in files)
+    listing = dump(files, "-sass", "-arch=sm_90")
+    demangled = subprocess.check_output("c++filt", input=listing, text=True)
     kernels = {}
-    for part in output("c++filt", input=listing).split("Function : ")[1:]:
+    for part in demangled.split("Function : ")[1:]:
         name = re.search(r"\w+_kernel<.*?>(?=\()", part)[0]
         lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([\w.]+) ?([^;]*);", part)
         kernels[re.sub(r"fastcl::cuda::| (?=>)", "", name)] = [

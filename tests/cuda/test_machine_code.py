@@ -19,44 +19,41 @@ KERNELS = sum(KERNEL_COUNTS.values())
 
 pytestmark = [
     pytest.mark.deep,
+    pytest.mark.xdist_group("machine code"),
     pytest.mark.skipif(not NVCC and os.environ.get("FASTCL_BUILD") != "cuda", reason="needs nvcc"),
 ]
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """The folder of the object files, and the assembler's report."""
+def binaries(tmp_path_factory):
+    """Files with the code for ARCHITECTURES: the installed module, if it holds them all."""
+    for tool in ("cuobjdump", "nvdisasm"):
+        require(tool, sass.tool_path())
+    if "90" in BUILT:
+        return [_extension.module.__file__]
     folder = tmp_path_factory.mktemp("objects")
     targets = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in ARCHITECTURES]
-    flags = ["-std=c++17", "-O3", "-Xptxas=-v", "-Werror=all-warnings", f"-I{ROOT / 'csrc'}", "-c"]
-    compilers = [
-        subprocess.Popen(
-            [NVCC, *flags, *targets, source], cwd=folder, stderr=subprocess.PIPE, text=True
-        )
-        for source in (ROOT / "csrc/cuda").glob("*.cu")
-    ]
-    report = "".join(compiler.communicate()[1] for compiler in compilers)
-    assert not any(compiler.returncode for compiler in compilers), report
-    return folder, report
+    flags = ["-std=c++17", "-O3", "-Werror=all-warnings", f"-I{ROOT / 'csrc'}", "-c"]
+    subprocess.run([NVCC, *flags, *targets, *ROOT.glob("csrc/cuda/*.cu")], cwd=folder, check=True)
+    return list(folder.glob("*.o"))
 
 
 @pytest.fixture(scope="module")
-def recurrent(compiled):
+def recurrent(binaries):
     """The instructions of each recurrent kernel, by name."""
-    for tool in ("cuobjdump", "nvdisasm"):
-        require(tool, sass.tool_path())
-    kernels = sass.read_kernels(compiled[0].glob("*.o"))
+    kernels = sass.read_kernels(binaries)
     assert len(kernels) == KERNELS
     kernels = {name: code for name, code in kernels.items() if re.match("lmn|lstm|score", name)}
     assert len(kernels) == KERNELS - 6
     return kernels
 
 
-def test_no_kernel_spills(compiled):
-    pattern = r"properties for (\w+_kernel\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill"
-    kernels = re.findall(pattern, compiled[1])
-    assert len(kernels) == KERNELS * len(ARCHITECTURES)
-    assert [kernel for kernel in kernels if kernel[1:] != ("0", "0")] == []
+def test_no_kernel_spills(binaries):
+    """Registers spill to the stack, so no kernel may have one."""
+    pattern = r"Function (\w+_kernel\w+):\s+REG:\d+ STACK:(\d+)"
+    stacks = re.findall(pattern, sass.dump(binaries, "-res-usage"))
+    assert len(stacks) == KERNELS * len(ARCHITECTURES)
+    assert [name for name, size in stacks if size != "0"] == []
 
 
 @pytest.mark.parametrize(
