@@ -24,7 +24,7 @@ DEVELOPING := $(BENCHING) $(VENV)/.with-dev
 AVALANCHE_VENV ?= .venv-avalanche
 AVALANCHE_TORCH := torch==2.14.1 torchvision==0.29.1
 BENCH := -m pytest -q --benchmark-max-time 0.3 --benchmark-columns min,median,iqr,rounds
-TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
+TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2
 
 .PHONY: demo test test-deep test-installs bench bench-peers results gpu-check lint format
 
@@ -32,11 +32,11 @@ demo: $(VENV)/.built
 	$(BIN)/python examples/add_classes.py
 
 test: $(DEVELOPING)
-	$(TEST)
+	$(TEST) --dist worksteal
 
-# One process, since some of these tests fill most of the memory.
+# The tests of one xdist_group share a process, and so a slow fixture or most of the memory.
 test-deep: $(DEVELOPING)
-	$(BIN)/pytest -q -m deep
+	$(TEST) --dist loadgroup -m deep
 
 test-installs:
 	$(PYTHON) scripts/check_installs.py

@@ -195,7 +195,12 @@ def _much_memory():
 @pytest.mark.deep
 @on_linux
 @pytest.mark.usefixtures("_much_memory")
+@pytest.mark.xdist_group("much memory")  # Two of these at once would not fit.
 class TestPastTwoToTheThirtyOne:
+    @pytest.fixture(autouse=True)
+    def _split_between_threads(self, set_threads):
+        set_threads(2)
+
     def test_input_of_a_recurrence(self):
         x, lengths = untouched(33, 2**14, 2**12), torch.full((33,), 2)
         x[:, :2] = torch.randn(33, 2, 2**12)

@@ -133,6 +133,7 @@ def test_a_full_disk_or_a_kill_leaves_the_model_as_it_was(model, capsys, monkeyp
     assert "knows 3 classes" in run(capsys, command).out
 
 
+@pytest.mark.deep
 def test_two_commands_at_once_lose_no_update(model):
     # Each is slow to write, so without the lock both would start from the same model.
     code = "import os, sys, time; from fastcl.cli import main; os.fsync = lambda _: time.sleep(3)"

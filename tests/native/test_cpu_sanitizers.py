@@ -9,7 +9,11 @@ import sys
 import pytest
 from native_builds import ROOT, cmake_build, python_options, require
 
-pytestmark = [pytest.mark.deep, pytest.mark.skipif(sys.platform != "linux", reason="needs setarch")]
+pytestmark = [
+    pytest.mark.deep,
+    pytest.mark.xdist_group("sanitized"),
+    pytest.mark.skipif(sys.platform != "linux", reason="needs setarch"),
+]
 
 OVERRUN = """
 import torch

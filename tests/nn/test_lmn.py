@@ -62,6 +62,7 @@ def test_compiles_whole_at_two_lengths(backend, is_ragged):
         compiled(x, torch.tensor([1, 2, 3, 6]))
 
 
+@pytest.mark.deep
 def test_compiles_with_inductor():
     torch.compiler.reset()
     model, inputs = LMN(3, 8), ragged(torch.randn(4, 5, 3))

@@ -27,6 +27,8 @@ from torch.nn.parallel import DistributedDataParallel
 from fastcl.nn import GIM
 from fastcl.strategies import EWC, GEM, Replay
 
+pytestmark = [pytest.mark.deep, pytest.mark.xdist_group("two processes")]
+
 # Each gives the rows of a finished task that a rank passes to end_task.
 SHARDS = {
     "even": lambda rank: slice(rank, None, 2),
