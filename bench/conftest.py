@@ -134,7 +134,8 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def _conditions(config):
-    return f"{_hardware(config)}, float32, torch {torch.__version__}"
+    types = "float32 unless a shape has a type" if _device(config) == "cuda" else "float32"
+    return f"{_hardware(config)}, {types}, torch {torch.__version__}"
 
 
 def _hardware(config):

@@ -81,6 +81,7 @@ CHECKS = (
     Step("Launch variants", VARIANTS),
     # That file is for CPUs alone, and needs Hypothesis.
     cuda_tests("Ops", "tests/ops", "--ignore=tests/ops/test_any_shape.py"),
+    Step("Wide layers", (*PYTEST, "tests/cuda/test_wide.py"), TEST_PACKAGES),
     cuda_tests("Modules", "tests/nn"),
     cuda_tests("Streams and graphs", "tests/cuda/test_on_gpu.py"),
     Step("Methods", (*PYTEST, "tests/devices"), TEST_PACKAGES),
@@ -91,9 +92,9 @@ CROSSOVER = Step("Crossover", (sys.executable, "bench/gpu_crossover.py"))
 TARGETS = Step("Targets", (*PYTEST, "-Werror:fastcl", "--rounds=5", "bench"), ("pytest",))
 STAGES = (
     Stage(180, (BUILD,)),
-    Stage(210, CHECKS),
-    Stage(120, (CROSSOVER,)),
-    Stage(60, (TARGETS,)),
+    Stage(180, CHECKS),
+    Stage(90, (CROSSOVER,)),
+    Stage(120, (TARGETS,)),
 )
 
 

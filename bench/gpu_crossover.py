@@ -2,8 +2,7 @@
 
     python bench/gpu_crossover.py
 
-Its last lines give the size of weights up to which each kernel wins. That is the figure for
-`_MOST_GPU_BYTES` in `fastcl/ops/_crossover.py`.
+`auto` takes a kernel wherever one serves. The last lines say whether it wins at all those sizes.
 """
 
 import sys
@@ -19,7 +18,7 @@ from fastcl.nn import LMN, LSTM, AutoencoderGate, LSTMAutoencoder
 
 T, D, N = 100, 4, 4
 BATCHES = (1, 32, 256)
-WIDTHS = (32, 64, 96, 128, 160, 181, 208, 256, 384, 500)  # An odd width loads 4 bytes at a time.
+WIDTHS = (32, 64, 96, 128, 160, 256, 257, 384, 512)  # 257 takes the next tile.
 
 
 def training(model, x):
@@ -84,8 +83,9 @@ def main(device="cuda", batches=BATCHES, widths=WIDTHS):
                 try:
                     size, kernel, ratios = measure(work, B, H, device)
                 except RuntimeError as error:
-                    failures += 1
-                    cells = [f"FAILED: {str(error).splitlines()[0]}"]
+                    is_served = "too large for" not in str(error)
+                    failures += is_served
+                    cells = [f"FAILED: {str(error).splitlines()[0]}" if is_served else "no kernel"]
                 else:
                     pairs.append((size, ratios[0]))
                     cells = [three_digits(v) if v else "" for v in (size, 1e3 * kernel, *ratios)]

@@ -1,10 +1,11 @@
 import torch
 from peers import COMPILE, JAX, on_compile
+from timing import REPLAY, TYPES, captured, type_of
 
 import fastcl
 
 WORK = "LMN forward + backward"
-LIMIT, REPLAY = "matrix-product limit", "reference, graph replay"
+LIMIT = "matrix-product limit"
 CASES = {
     "cpu": [
         ({"T": 200, "B": 4, "D": 4, "H=M": 64}, {"reference": 25, JAX: 5, COMPILE: None}),
@@ -20,19 +21,13 @@ CASES = {
     ],
     "cuda": [
         ({"T": 200, "B": 64, "D": 4, "H=M": 128}, {"reference": 30, REPLAY: 3}),
-        ({"T": 100, "B": 128, "D": 128, "H=M": 208}, {"reference": None, REPLAY: None}),
+        *(
+            ({"T": 200, "B": B, "D": 4, "H=M": H, "type": name}, {"reference": None, REPLAY: 5})
+            for B, H in ((64, 256), (16, 512), (64, 512))
+            for name in TYPES
+        ),
     ],
 }
-
-
-def captured(step):
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    with torch.cuda.graph(graph, stream=side):
-        step()
-    return graph.replay
 
 
 def assert_same_gradients(actual, expected):
@@ -42,10 +37,11 @@ def assert_same_gradients(actual, expected):
 
 
 def test_training(race, device, shape, rival):
-    T, B, D, H = shape.values()
-    model, x = fastcl.nn.LMN(D, H).to(device), torch.randn(B, T, D, device=device)
+    T, B, D, H, *_ = shape.values()
+    like = torch.empty(0, dtype=type_of(shape), device=device)
+    model, x = fastcl.nn.LMN(D, H).to(like), torch.randn(B, T, D).to(like)
     model.w_mm.data *= 0.9  # Keeps the gradients comparable between implementations.
-    parameters, incoming = list(model.parameters()), torch.randn(B, T, H, device=device)
+    parameters, incoming = list(model.parameters()), torch.randn(B, T, H).to(like)
 
     # Every step gets a gradient. With one at the end alone, it could fade into denormals, and
     # those slow only the baselines.
@@ -58,8 +54,7 @@ def test_training(race, device, shape, rival):
     b = torch.randn(2048, 2048)
     baselines = {LIMIT: lambda: torch.mm(a, b, out=product)}
     if rival == REPLAY:
-        with fastcl.backend("torch"):
-            baselines[REPLAY] = captured(step)
+        baselines[REPLAY] = captured(step)
     if rival == JAX:
         from peers import on_jax
 

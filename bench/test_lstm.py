@@ -1,4 +1,5 @@
 import torch
+from timing import REPLAY, TYPES, captured, type_of
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -13,21 +14,35 @@ CASES = {
         ({"T": 10, "B": 64, "D": 128, "H": 200}, {DENSE: None}),
         ({"T": 50, "B": 128, "D": 128, "H": 512}, {DENSE: None}),
     ],
-    "cuda": [({"T": 40, "B": 32, "D": 4, "H": 40}, {DENSE: None})],
+    "cuda": [
+        ({"T": 40, "B": 32, "D": 4, "H": 40}, {DENSE: None}),
+        *(
+            (
+                {"T": 200, "B": B, "D": 4, "H": H, "type": name},
+                {DENSE: 1.5 if name == "float16" else 3, "reference": None, REPLAY: None},
+            )
+            for B, H in ((64, 256), (32, 512), (16, 768), (64, 768))
+            for name in TYPES
+        ),
+        ({"T": 200, "shortest": 100, "B": 32, "D": 4, "H": 512}, {PACKED: 3, "reference": None}),
+    ],
 }
 
 
-def test_training(race, device, shape):
+def test_training(race, device, shape, rival):
     T, B, D, H = (shape[letter] for letter in "TBDH")
-    x, incoming = torch.randn(B, T, D, device=device), torch.randn(B, T, H, device=device)
+    like = torch.empty(0, dtype=type_of(shape), device=device)
+    x, incoming = torch.randn(B, T, D).to(like), torch.randn(B, T, H).to(like)
     lengths = torch.randint(shape["shortest"], T + 1, (B,)) if "shortest" in shape else None
-    ours, theirs = fastcl.nn.LSTM(D, H).to(device), nn.LSTM(D, H, batch_first=True).to(device)
+    ours, theirs = fastcl.nn.LSTM(D, H).to(like), nn.LSTM(D, H, batch_first=True).to(like)
     parameters = list(theirs.parameters())
 
     def step():
         return torch.autograd.grad(ours(x, lengths)[0], ours.weight, incoming)
 
     baselines = {DENSE: lambda: torch.autograd.grad(theirs(x)[0], parameters, incoming)}
+    if rival == REPLAY:
+        baselines[REPLAY] = captured(step)
     if lengths is not None:
         packed, grad = (pack_padded_sequence(v, lengths, True, False) for v in (x, incoming))
         baselines[PACKED] = lambda: torch.autograd.grad(

@@ -14,7 +14,8 @@ CASES = {
     ],
     "cuda": [
         ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 3, "reference": None}),
-        ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 128}, {LOOP: None, "reference": None}),
+        ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: None, "reference": None}),
+        ({"N": 4, "T": 200, "B": 32, "D": 4, "H": 512}, {LOOP: None, "reference": None}),
     ],
 }
 

@@ -6,6 +6,12 @@ import time
 from pathlib import Path
 from statistics import median
 
+import torch
+
+import fastcl
+
+REPLAY = "reference, graph replay"
+TYPES = "float32", "bfloat16", "float16"
 ROUNDS = 9
 _SECONDS_PER_TURN = 0.06
 _REST = 0.02  # Lets the last rival's threads stop spinning.
@@ -21,6 +27,22 @@ def turn(call):
         call()
         times.append(time.perf_counter() - start)
     return median(times)
+
+
+def captured(step):
+    """`step` on the PyTorch references, as a CUDA graph."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with fastcl.backend("torch"):
+        with torch.cuda.stream(side):
+            step()
+        with torch.cuda.graph(graph, stream=side):
+            step()
+    return graph.replay
+
+
+def type_of(shape):
+    return getattr(torch, shape.get("type", "float32"))
 
 
 def processor():

@@ -17,6 +17,14 @@ namespace fastcl {
 
 using Index = std::int64_t;
 
+// The half precisions, which only the wide CUDA kernels take.
+struct Float16 {
+  std::uint16_t bits;
+};
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
 // An optional [B, T, width] array with strides in elements. Autograd often sends stride 0.
 template <class T>
 struct Strided {
@@ -39,6 +47,9 @@ struct LmnProblem {
   const T* w_mh;         // [H, M]
   const T* w_hm;         // [M, H]
   const T* w_mm;         // [M, M]
+  // The wide CUDA kernel reads these, and no other weight. See cuda/wide/lmn.cu.
+  const T* folded = nullptr;  // [H + M, H + M + 1]
+  void* workspace = nullptr;
 };
 
 template <class T>
@@ -68,8 +79,9 @@ struct LmnBackward : LmnProblem<T> {
 template <class T>
 struct LstmProblem {
   Index batch, steps, hidden_size;
-  const Index* lengths;  // [B], optional
-  const T* c0;           // [B, H], optional
+  const Index* lengths;       // [B], optional
+  const T* c0;                // [B, H], optional
+  void* workspace = nullptr;  // for the wide CUDA kernel
 };
 
 template <class T>
@@ -80,7 +92,8 @@ struct LstmForward : LstmProblem<T> {
   T* outputs;       // [B, T, H]
   T* last_h;        // [B, H]
   T* last_c;        // [B, H]
-  // For the backward pass, and left unwritten past each end. The CPU can do without both.
+  // For the backward pass, and left unwritten past each end. The CPU can do without both, and
+  // the wide CUDA kernel keeps neither if `cells` is null.
   T* gates;  // [B, T, 4H], activated; on CUDA it holds the projected input and bias on entry
   T* cells;  // [B, T, H]
 };

@@ -27,9 +27,13 @@ Strided<T> strided(const std::array<Address, 4>& array) {
   return {pointer<T>(array[0]), Index(array[1]), Index(array[2]), Index(array[3])};
 }
 
+// In the order of LmnProblem.
+using LmnArrays = std::array<Address, 6>;
+
 template <class T>
-LmnProblem<T> lmn_problem(Sizes sizes, Address lengths, Address w_mh, Address w_hm, Address w_mm) {
+LmnProblem<T> lmn_problem(Sizes sizes, const LmnArrays& arrays) {
   const auto [B, steps, H, M] = sizes;
+  const auto [lengths, w_mh, w_hm, w_mm, folded, workspace] = arrays;
   return {B,
           steps,
           H,
@@ -37,39 +41,38 @@ LmnProblem<T> lmn_problem(Sizes sizes, Address lengths, Address w_mh, Address w_
           pointer<Index>(lengths),
           pointer<T>(w_mh),
           pointer<T>(w_hm),
-          pointer<T>(w_mm)};
+          pointer<T>(w_mm),
+          pointer<T>(folded),
+          pointer<void>(workspace)};
 }
 
 // `Device` has a static `run(arguments, context)` for each op, and names its `Context` type.
 template <class Device, class T>
-void bind_ops(pybind11::module_ module) {
+void bind_recurrences(pybind11::module_ module) {
   using Context = typename Device::Context;
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
 
   module.def(
       "lmn_forward",
-      [](Context context, Sizes sizes, Address lengths, Address w_mh, Address w_hm, Address w_mm,
-         Address x, Address w_xh, Address b_h, Address b_m, Address m0, Address hidden,
-         Address memory, Address last, Index input_size) {
-        const auto problem = lmn_problem<T>(sizes, lengths, w_mh, w_hm, w_mm);
-        Device::run(LmnForward<T>{problem, Inputs<T>{pointer<T>(x), input_size}, pointer<T>(w_xh),
-                                  pointer<T>(b_h), pointer<T>(b_m), pointer<T>(m0),
-                                  pointer<T>(hidden), pointer<T>(memory), pointer<T>(last)},
-                    context);
+      [](Context context, Sizes sizes, LmnArrays arrays, Address x, Address w_xh, Address b_h,
+         Address b_m, Address m0, Address hidden, Address memory, Address last, Index input_size) {
+        Device::run(
+            LmnForward<T>{lmn_problem<T>(sizes, arrays), Inputs<T>{pointer<T>(x), input_size},
+                          pointer<T>(w_xh), pointer<T>(b_h), pointer<T>(b_m), pointer<T>(m0),
+                          pointer<T>(hidden), pointer<T>(memory), pointer<T>(last)},
+            context);
       },
       without_gil);
 
   module.def(
       "lmn_backward",
-      [](Context context, Sizes sizes, std::array<Address, 4> grad_memory,
-         std::array<Address, 4> grad_hidden, Address lengths, Address w_mh, Address w_hm,
-         Address w_mm, Address hidden, Address grad_last, Address delta_hidden,
-         Address delta_memory, Address grad_m0) {
-        const auto problem = lmn_problem<T>(sizes, lengths, w_mh, w_hm, w_mm);
+      [](Context context, Sizes sizes, LmnArrays arrays, std::array<Address, 4> grad_memory,
+         std::array<Address, 4> grad_hidden, Address hidden, Address grad_last,
+         Address delta_hidden, Address delta_memory, Address grad_m0) {
         Device::run(
-            LmnBackward<T>{problem, pointer<T>(hidden), strided<T>(grad_memory),
-                           strided<T>(grad_hidden), pointer<T>(grad_last), pointer<T>(delta_hidden),
-                           pointer<T>(delta_memory), pointer<T>(grad_m0)},
+            LmnBackward<T>{lmn_problem<T>(sizes, arrays), pointer<T>(hidden),
+                           strided<T>(grad_memory), strided<T>(grad_hidden), pointer<T>(grad_last),
+                           pointer<T>(delta_hidden), pointer<T>(delta_memory), pointer<T>(grad_m0)},
             context);
       },
       without_gil);
@@ -78,9 +81,10 @@ void bind_ops(pybind11::module_ module) {
       "lstm_forward",
       [](Context context, Index batch, Index steps, Index input_size, Index hidden_size,
          Address lengths, Address c0, Address x, Address weight, Address h0, Address outputs,
-         Address last_h, Address last_c, Address gates, Address cells) {
-        const LstmProblem<T> problem{batch, steps, hidden_size, pointer<Index>(lengths),
-                                     pointer<T>(c0)};
+         Address last_h, Address last_c, Address gates, Address cells, Address workspace) {
+        const LstmProblem<T> problem{batch,          steps,
+                                     hidden_size,    pointer<Index>(lengths),
+                                     pointer<T>(c0), pointer<void>(workspace)};
         Device::run(
             LstmForward<T>{problem, Inputs<T>{pointer<T>(x), input_size}, pointer<T>(weight),
                            pointer<T>(h0), pointer<T>(outputs), pointer<T>(last_h),
@@ -94,9 +98,10 @@ void bind_ops(pybind11::module_ module) {
       [](Context context, Index batch, Index steps, Index hidden_size,
          std::array<Address, 4> grad_outputs, Address lengths, Address c0, Address recurrent,
          Address gates, Address cells, Address grad_last_h, Address grad_last_c, Address delta,
-         Address grad_h0, Address grad_c0) {
-        const LstmProblem<T> problem{batch, steps, hidden_size, pointer<Index>(lengths),
-                                     pointer<T>(c0)};
+         Address grad_h0, Address grad_c0, Address workspace) {
+        const LstmProblem<T> problem{batch,          steps,
+                                     hidden_size,    pointer<Index>(lengths),
+                                     pointer<T>(c0), pointer<void>(workspace)};
         Device::run(LstmBackward<T>{problem, pointer<T>(recurrent), pointer<T>(gates),
                                     pointer<T>(cells), strided<T>(grad_outputs),
                                     pointer<T>(grad_last_h), pointer<T>(grad_last_c),
@@ -104,6 +109,13 @@ void bind_ops(pybind11::module_ module) {
                     context);
       },
       without_gil);
+}
+
+template <class Device, class T>
+void bind_ops(pybind11::module_ module) {
+  using Context = typename Device::Context;
+  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  bind_recurrences<Device, T>(module);
 
   module.def(
       "score",

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 
 import fastcl
+from fastcl._precision import HALVES, wants_exact_float32
 from fastcl.ops import _extension, _guard
 from fastcl.ops._backend import use_kernel
 from fastcl.ops._choice import current_backend
+
+_WIDE_LAYERS = {"lmn": (144, 144), "lstm": (128,)}
 
 
 def versions() -> dict[str, str]:
@@ -52,16 +55,26 @@ def _cuda_facts() -> dict[str, str]:
     seen = "" if gpus else "; torch sees no NVIDIA GPU"
     facts = {"cuda": f"built for {_extension.cuda.architectures}{seen}"}
     for device, name in gpus.items():
-        faults = [
-            f"{op} in {dtype} takes the PyTorch reference: {fault}"
-            for op in _guard.trials
-            for dtype in (torch.float32, torch.float64)
-            if (fault := _guard.fault(op, device, dtype))
-        ]
-        facts[str(device)] = (
-            f"{name}: {'; '.join(faults) or 'every kernel matches its PyTorch reference'}"
-        )
+        outcome = "; ".join(_faults(device)) or "every kernel matches its PyTorch reference"
+        facts[str(device)] = f"{name}: {outcome}"
     return facts
+
+
+def _faults(device: torch.device) -> list[str]:
+    """Of the narrow kernels, or if those are sound, of the wide one wherever it would run."""
+    narrow = [
+        f"{op} in {dtype} takes the PyTorch reference: {fault}"
+        for op in _guard.trials
+        for dtype in (torch.float32, torch.float64)
+        if (fault := _guard.fault(op, device, dtype))
+    ]
+    return narrow or [
+        f"a wide {op} in {dtype} takes the PyTorch reference: {fault}"
+        for op, sizes in _WIDE_LAYERS.items()
+        for dtype in (*HALVES, *(() if wants_exact_float32() else (torch.float32,)))
+        if _extension.cuda_choice(op, device, dtype, *sizes).is_wide
+        and (fault := _guard.fault(op, device, dtype, *sizes))
+    ]
 
 
 def _gpus() -> dict[torch.device, str]:

@@ -1,4 +1,4 @@
-"""Half precisions and autocast, which the ops compute in float32."""
+"""Half precisions, autocast and TF32."""
 
 import contextlib
 from contextlib import AbstractContextManager
@@ -17,8 +17,20 @@ def widened(tensor: _MaybeTensor) -> _MaybeTensor:
     return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 
-def narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
-    return result if result.dtype == dtype else result.to(dtype)
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def cast(tensor: _MaybeTensor, dtype: torch.dtype) -> _MaybeTensor:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def wants_exact_float32() -> bool:
+    """Whether the user has turned TF32 off for cuDNN's recurrent layers."""
+    cudnn: Any = torch.backends.cudnn
+    # Torch 2.9 gave each kind of layer its own switch, and the old one raises if those differ.
+    precision = getattr(getattr(cudnn, "rnn", None), "fp32_precision", None)
+    return not cudnn.allow_tf32 if precision is None else precision != "tf32"
 
 
 def may_mix(first: Tensor, second: Tensor) -> bool:

@@ -9,6 +9,7 @@ from helpers import instruction_set, instruction_sets
 import fastcl
 from fastcl.experiments.methods import METHODS, registry
 from fastcl.experiments.recipe import SETTINGS
+from fastcl.ops import _guard
 
 
 def pytest_addoption(parser):
@@ -88,6 +89,13 @@ def backend(request):
 @pytest.fixture(params=[torch.float32, torch.float64], ids=["float32", "float64"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture
+def _native_without_trial_launches(monkeypatch):
+    monkeypatch.setattr(_guard, "fault", lambda *_: "")
+    with fastcl.backend("native"):
+        yield
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from native_builds import ROOT, cmake_build, python_options
 
 from fastcl.ops import _extension
 
-SMALL, TINY, TURING, HOPPER, WITHOUT_KERNEL_IMAGE = range(5)  # as in cuda_runtime.h
+# As in cuda_runtime.h.
+SMALL, TINY, TURING, AMPERE, HOPPER, WITHOUT_KERNEL_IMAGE, OLD_CODE = range(7)
 STREAM = 0x5EED
 
 
@@ -41,3 +42,26 @@ def emulated(device_index=SMALL):
         patch.setattr(_extension, "cuda_target", lambda device: target)
         emulator().take_launches()
         yield emulator()
+
+
+def launches_of(device, *calls):
+    """What these checks would launch. Nothing runs, so their comparisons mean nothing."""
+    with emulated(device) as cuda:
+        cuda.set_dry_run(True)
+        try:
+            for call in calls:
+                with contextlib.suppress(AssertionError):
+                    call()
+        finally:
+            cuda.set_dry_run(False)
+        return cuda.take_launches()
+
+
+@contextlib.contextmanager
+def stuck_stamps(bit):
+    """Breaks the exchange between blocks: every word that they send has this stamp."""
+    emulator().stick_stamps(bit)
+    try:
+        yield
+    finally:
+        emulator().stick_stamps(None)

@@ -47,14 +47,14 @@ def dump(files, *options):
 
 
 def read_kernels(files):
-    """The sm_90 code of each kernel, by a name like `lstm_forward_kernel<float, 4, true>`."""
+    """The sm_90 code of each kernel, by a name like `lstm_forward_kernel<float, 4>`."""
     listing = dump(files, "-sass", "-arch=sm_90")
     demangled = subprocess.check_output("c++filt", input=listing, text=True)
     kernels = {}
     for part in demangled.split("Function : ")[1:]:
         name = re.search(r"\w+_kernel<.*?>(?=\()", part)[0]
         lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([\w.]+) ?([^;]*);", part)
-        kernels[re.sub(r"fastcl::cuda::| (?=>)", "", name)] = [
+        kernels[re.sub(r"fastcl::(cuda::)?| (?=>)", "", name)] = [
             Instruction(int(address, 16), *rest) for address, *rest in lines
         ]
     return kernels

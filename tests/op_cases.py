@@ -59,7 +59,7 @@ def assert_lstm_equals_reference(inputs, lengths, *options, **named):
 
 
 def _assert_equals_reference(
-    op, shapes, inputs, lengths, arrange=lambda tensor: tensor, used=(0, 1, 2)
+    op, shapes, inputs, lengths, arrange=lambda tensor: tensor, used=(0, 1, 2), tolerance=None
 ):
     incoming = [torch.randn(shape).to(inputs["x"]) for shape in shapes]
     if lengths is not None:
@@ -76,7 +76,7 @@ def _assert_equals_reference(
         expected = results_and_gradients(exact, _on_cpu(lengths), incoming, used, op)
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.dtype == inputs["x"].dtype
-        assert_near(ours, theirs)
+        assert_near(ours, theirs, tolerance)
 
 
 def make_weights(D, widths, dtype=torch.float64, device="cpu"):

@@ -13,14 +13,24 @@ struct Target {
   std::uintptr_t stream;
 };
 
-// Call an op only for sizes that its `serves` function accepts.
+// The narrow kernels keep the weights in one block's registers or shared memory. The wide one
+// spreads them over a group of blocks.
+enum class Kernel { kNone, kRegisters, kShared, kWide };
+
+struct Choice {
+  Kernel kernel = Kernel::kNone;
+  int width = 0;              // that the kernel was built for, if it keeps weights in registers
+  Index workspace_bytes = 0;  // for the wide kernel, at any batch size
+};
+
+// Call an op only for sizes that have a kernel. Half precision must be widened for a narrow one.
 template <class T>
-bool lmn_serves(int device, Index hidden_size, Index memory_size);
+Choice choose_lmn(int device, Index hidden_size, Index memory_size);
 template <class T>
-bool lstm_serves(int device, Index hidden_size);
+Choice choose_lstm(int device, Index hidden_size);
 template <class T>
-bool score_serves(int device, Index input_size, Index widest);
-bool project_serves(int device, Index tasks);
+Choice choose_score(int device, Index input_size, Index widest);
+Choice choose_project(int device, Index tasks);
 
 Index project_workspace_bytes(int device, Index tasks, Index parameters);
 

@@ -30,12 +30,12 @@ inline void check(cudaError_t status, const char* action) {
 
 struct Limits {
   explicit Limits(int device)
-      : processors(attribute(cudaDevAttrMultiProcessorCount, device)),
+      : device(device),
+        processors(attribute(cudaDevAttrMultiProcessorCount, device)),
         threads(attribute(cudaDevAttrMaxThreadsPerBlock, device)),
         plain_shared_bytes(attribute(cudaDevAttrMaxSharedMemoryPerBlock, device)),
-        shared_bytes(
-            larger(plain_shared_bytes, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device))),
-        cache_bytes(attribute(cudaDevAttrL2CacheSize, device)) {}
+        shared_bytes(larger(plain_shared_bytes,
+                            attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device))) {}
 
   static int attribute(cudaDeviceAttr name, int device) {
     int value = 0;
@@ -43,33 +43,61 @@ struct Limits {
     return value;
   }
 
+  const int device;
   const Index processors, threads;
   const Index plain_shared_bytes, shared_bytes;  // per block: without opting in, and with
-  const Index cache_bytes;
 };
 
 struct Grid {
   Index blocks, threads, shared_bytes;
+  bool is_cooperative = false;  // Its blocks wait for each other, so all must run at once.
 };
+
+// This runtime is linked statically, so torch's own copy has not prepared it on this thread.
+inline void select(int device) { check(cudaSetDevice(device), "select the device"); }
+
+// How many blocks of a kernel can run at once. That is 0 if the code that the driver has picked
+// was written for an architecture before `oldest`, as in a build for older GPUs than this one.
+template <class... Arguments>
+Index resident_blocks(void (*kernel)(Arguments...), Index threads, Index shared_bytes, int oldest,
+                      const Limits& limits) {
+  if (threads > limits.threads || shared_bytes > limits.plain_shared_bytes ||
+      !Limits::attribute(cudaDevAttrCooperativeLaunch, limits.device)) {
+    return 0;
+  }
+  select(limits.device);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "look up a kernel");
+  if (attributes.ptxVersion < oldest) return 0;
+  int each = 0;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, static_cast<int>(threads),
+                                                      static_cast<std::size_t>(shared_bytes)),
+        "count a kernel's resident blocks");
+  return each * limits.processors;
+}
 
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), Grid grid, const Limits& limits, Target target,
             const Arguments&... arguments) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) throw std::runtime_error("the batch is too large for one CUDA grid");
-  // This runtime is linked statically, so torch's own copy has not prepared it on this thread.
-  check(cudaSetDevice(target.device), "select the device");
+  select(target.device);
   if (grid.shared_bytes > limits.plain_shared_bytes) {
     // Always the maximum: a smaller value could undo another thread's request before its launch.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(limits.shared_bytes)),
           "raise a kernel's shared memory");
   }
+  cudaLaunchAttribute cooperative{};
+  cooperative.id = cudaLaunchAttributeCooperative;
+  cooperative.val.cooperative = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(static_cast<unsigned>(grid.threads));
   config.dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes);
   config.stream = reinterpret_cast<cudaStream_t>(target.stream);
+  config.attrs = &cooperative;
+  config.numAttrs = grid.is_cooperative;
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

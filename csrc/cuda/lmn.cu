@@ -1,9 +1,10 @@
-// The LMN recurrence: one launch for the whole time loop. Blocks own batch rows, so no step needs
-// a barrier beyond its block.
+// A narrow LMN: one launch for the whole time loop. Blocks own batch rows, so no step needs a
+// barrier beyond its block.
 #include "cuda/lmn_pass.cuh"
 #include "cuda/plan.cuh"
 #include "cuda/product.cuh"
 #include "cuda/register_matrix.cuh"
+#include "cuda/table.h"
 
 namespace fastcl::cuda {
 namespace {
@@ -66,30 +67,29 @@ __global__ void __launch_bounds__(register_threads(kWidth), 1)
 
 template <class T>
 struct Shared {
-  __host__ __device__ Shared(unsigned char* base, Index H, Index M, int rows, bool is_resident,
-                             Index threads)
+  __host__ __device__ Shared(unsigned char* base, Index H, Index M, int rows, Index threads)
       : carver(base),
         h(carver.take<T>(rows * H)),
         m(carver.take<T>(rows * M)),
         scratch(carver.take<T>(rows * scratch_size(larger(H, M), threads))),
-        to_hidden(carver.take<T>(is_resident ? resident_size(M, H) : 0)),
-        from_hidden(carver.take<T>(is_resident ? resident_size(H, M) : 0)),
-        to_memory(carver.take<T>(is_resident ? resident_size(M, M) : 0)) {}
+        to_hidden(carver.take<T>(resident_size(M, H))),
+        from_hidden(carver.take<T>(resident_size(H, M))),
+        to_memory(carver.take<T>(resident_size(M, M))) {}
 
   Carver carver;
   T *h, *m, *scratch, *to_hidden, *from_hidden, *to_memory;
 };
 
-// R rows of any width.
-template <class Pass, int R, bool kResident>
+// R rows, with the weights in shared memory.
+template <class Pass, int R>
 __global__ void __launch_bounds__(kRecurrentThreads<typename Pass::Value>, 1)
     lmn_kernel(typename Pass::Problem p) {
   using T = typename Pass::Value;
   const int H = p.hidden_size, M = p.memory_size;
   const Pass pass{p, own_row<R>(p, blockIdx.x), H, M};
-  const Shared<T> s(shared_memory, H, M, R, kResident, blockDim.x);
+  const Shared<T> s(shared_memory, H, M, R, blockDim.x);
   const State<T, R> h{s.h}, m{s.m};
-  const Product<T, R, kResident> into_hidden(s.scratch, M, H), into_memory(s.scratch, H + M, M);
+  const Product<T, R> into_hidden(s.scratch, M, H), into_memory(s.scratch, H + M, M);
   const auto to_hidden = into_hidden.term(m, pass.to_hidden(), M, s.to_hidden);
   const auto from_hidden = into_memory.term(h, pass.from_hidden(), H, s.from_hidden);
   const auto to_memory = into_memory.term(m, p.w_mm, M, s.to_memory);
@@ -122,25 +122,21 @@ template <class T>
 Plan plan_lmn(const Limits& limits, Index batch, Index H, Index M) {
   const Index product_threads = larger(useful_threads(M, H), useful_threads(H + M, M));
   return plan_blocks<T>(limits, batch, 1, product_threads, larger(H, M),
-                        [&](int rows, bool is_resident, Index threads) {
-                          return Shared<T>(nullptr, H, M, rows, is_resident, threads).carver.bytes;
+                        [&](int rows, Index threads) {
+                          return Shared<T>(nullptr, H, M, rows, threads).carver.bytes;
                         });
 }
 
-// At 128, three float32 matrices take 192 of a thread's 255 registers.
-template <class T>
-constexpr int kWidestInRegisters = sizeof(T) == 4 ? 128 : 32;
-
-// Takes the narrowest register kernel that fits, and else the general one.
-template <class Pass, int kWidth = 32>
-void run_pass(const typename Pass::Problem& p, const Limits& limits, Target target) {
+// `width` is that of a register kernel, or 0 for the one on shared memory.
+template <class Pass, int kWidth = kNarrowestInRegisters>
+void run_pass(const typename Pass::Problem& p, int width, const Limits& limits, Target target) {
   using T = typename Pass::Value;
   if constexpr (kWidth > kWidestInRegisters<T>) {
     const Plan plan = plan_lmn<T>(limits, p.batch, p.hidden_size, p.memory_size);
-    launch(FASTCL_VARIANT(lmn_kernel, Pass, plan), plan.grid(p.batch, 1), limits, target, p);
-  } else if (larger(p.hidden_size, p.memory_size) > kWidth ||
-             register_threads(kWidth) > limits.threads) {
-    run_pass<Pass, 2 * kWidth>(p, limits, target);
+    launch(plan.rows == 1 ? lmn_kernel<Pass, 1> : lmn_kernel<Pass, kManyRows>,
+           plan.grid(p.batch, 1), limits, target, p);
+  } else if (width != kWidth) {
+    run_pass<Pass, 2 * kWidth>(p, width, limits, target);
   } else {
     const Grid grid{p.batch, register_threads(kWidth), 2 * kWidth * sizeof(T)};
     launch(lmn_register_kernel<Pass, kWidth>, grid, limits, target, p);
@@ -150,28 +146,21 @@ void run_pass(const typename Pass::Problem& p, const Limits& limits, Target targ
 }  // namespace
 
 template <class T>
-bool lmn_serves(int device, Index H, Index M) {
-  const Limits limits(device);
-  return plan_lmn<T>(limits, 1, H, M).rows > 0 && can_stream(limits, (2 * H + M) * M * sizeof(T));
+bool NarrowLmn<T>::fits(const Limits& limits, Index H, Index M) {
+  return plan_lmn<T>(limits, 1, H, M).rows > 0;
 }
 
 template <class T>
-void run(const LmnForward<T>& p, Target target) {
-  check_steps(p.steps);
-  run_pass<ForwardPass<T>>(p, Limits(target.device), target);
+void NarrowLmn<T>::run(const LmnForward<T>& p, int width, const Limits& limits, Target target) {
+  run_pass<ForwardPass<T>>(p, width, limits, target);
 }
 
 template <class T>
-void run(const LmnBackward<T>& p, Target target) {
-  check_steps(p.steps);
-  run_pass<BackwardPass<T>>(p, Limits(target.device), target);
+void NarrowLmn<T>::run(const LmnBackward<T>& p, int width, const Limits& limits, Target target) {
+  run_pass<BackwardPass<T>>(p, width, limits, target);
 }
 
-template bool lmn_serves<float>(int, Index, Index);
-template bool lmn_serves<double>(int, Index, Index);
-template void run(const LmnForward<float>&, Target);
-template void run(const LmnForward<double>&, Target);
-template void run(const LmnBackward<float>&, Target);
-template void run(const LmnBackward<double>&, Target);
+template struct NarrowLmn<float>;
+template struct NarrowLmn<double>;
 
 }  // namespace fastcl::cuda

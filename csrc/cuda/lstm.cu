@@ -1,8 +1,9 @@
-// An LSTM layer for training: one launch for the whole time loop. Its cell is the one that scoring
+// A narrow LSTM for training: one launch for the whole time loop. Its cell is the one that scoring
 // uses. A thread keeps the same units throughout, so only h and the deltas cross between threads.
 #include "cuda/lstm_cell.cuh"
 #include "cuda/plan.cuh"
 #include "cuda/product.cuh"
+#include "cuda/table.h"
 
 namespace fastcl::cuda {
 namespace {
@@ -10,13 +11,12 @@ namespace {
 // Forward, `state` is h. Backward, it is the four gates' deltas, and `c` is the gradient at c.
 template <class T>
 struct Shared {
-  __host__ __device__ Shared(unsigned char* base, Index H, int rows, bool is_resident,
-                             Index threads)
+  __host__ __device__ Shared(unsigned char* base, Index H, int rows, Index threads)
       : carver(base),
         state(carver.take<T>(rows * 4 * H)),
         c(carver.take<T>(rows * H)),
         scratch(carver.take<T>(rows * scratch_size(4 * H, threads))),
-        recurrent(carver.take<T>(is_resident ? resident_size(4 * H, H) : 0)) {}
+        recurrent(carver.take<T>(resident_size(4 * H, H))) {}
 
   Carver carver;
   T *state, *c, *scratch, *recurrent;
@@ -34,13 +34,13 @@ __device__ void write_gates(T* first, int H, Quad<T> values) {
   for (int gate = 0; gate < 4; ++gate) first[gate * H] = values[gate];
 }
 
-template <class T, int R, bool kResident>
+template <class T, int R>
 __global__ void __launch_bounds__(kRecurrentThreads<T>, 1) lstm_forward_kernel(LstmForward<T> p) {
   const int H = p.hidden_size;
   const Row row = own_row<R>(p, blockIdx.x);
-  const Shared<T> s(shared_memory, H, R, kResident, blockDim.x);
+  const Shared<T> s(shared_memory, H, R, blockDim.x);
   const State<T, R> h{s.state}, c{s.c};
-  const Product<T, R, kResident> product(s.scratch, H, 4 * H);
+  const Product<T, R> product(s.scratch, H, 4 * H);
   const auto recurrent = product.term(h, p.weight + p.inputs.size * 4 * H, H, s.recurrent);
 
   for_each_unit<R>(H, [&](int u) {
@@ -74,20 +74,13 @@ __global__ void __launch_bounds__(kRecurrentThreads<T>, 1) lstm_forward_kernel(L
   clear_padding<R>(row, p.outputs, H);
 }
 
-// What the backward pass reads for one unit and step.
-template <class T>
-struct Saved {
-  Quad<T> gates;
-  T cell, cell_before, grad_output;
-};
-
-template <class T, int R, bool kResident>
+template <class T, int R>
 __global__ void __launch_bounds__(kRecurrentThreads<T>, 1) lstm_backward_kernel(LstmBackward<T> p) {
   const int H = p.hidden_size;
   const Row row = own_row<R>(p, blockIdx.x);
-  const Shared<T> s(shared_memory, H, R, kResident, blockDim.x);
+  const Shared<T> s(shared_memory, H, R, blockDim.x);
   const State<T, R> deltas{s.state}, grad_c{s.c};
-  const Product<T, R, kResident> carried(s.scratch, 4 * H, H);
+  const Product<T, R> carried(s.scratch, 4 * H, H);
   const auto recurrent = carried.term(deltas, p.recurrent, 4 * H, s.recurrent);
 
   for_each_unit<R>(H, [&](int u) {
@@ -105,16 +98,10 @@ __global__ void __launch_bounds__(kRecurrentThreads<T>, 1) lstm_backward_kernel(
   // A row that has finished keeps its deltas, so its product remains the gradient at h0.
   for (int step = 0; step < row.longest; ++step) {
     inputs.for_each_unit(step, [&](int u, const Saved<T>& saved) {
-      const T i = saved.gates[0], f = saved.gates[1], g = saved.gates[2], o = saved.gates[3];
-      const T squashed = tanh(saved.cell);
       const T later = step == 0 ? row.read(p.grad_last_h, H, u) : carried.result(u);
-      const T at_h = later + saved.grad_output;
-      const T at_c = grad_c[u] + at_h * o * (1 - squashed * squashed);
-      const Quad<T> delta{at_c * g * i * (1 - i), at_c * saved.cell_before * f * (1 - f),
-                          at_c * i * (1 - g * g), at_h * squashed * o * (1 - o)};
+      const Quad<T> delta = saved.deltas(later, grad_c[u]);
 #pragma unroll
       for (int gate = 0; gate < 4; ++gate) deltas[gate * H + u] = delta[gate];
-      grad_c[u] = at_c * f;
       write_gates(&all_deltas(step, u), H, delta);
     });
     __syncthreads();
@@ -133,41 +120,33 @@ __global__ void __launch_bounds__(kRecurrentThreads<T>, 1) lstm_backward_kernel(
 template <class T>
 Plan plan_lstm(const Limits& limits, Index batch, Index H) {
   const Index product_threads = larger(useful_threads(H, 4 * H), useful_threads(4 * H, H));
-  return plan_blocks<T>(limits, batch, 1, product_threads, H,
-                        [&](int rows, bool is_resident, Index threads) {
-                          return Shared<T>(nullptr, H, rows, is_resident, threads).carver.bytes;
-                        });
+  return plan_blocks<T>(limits, batch, 1, product_threads, H, [&](int rows, Index threads) {
+    return Shared<T>(nullptr, H, rows, threads).carver.bytes;
+  });
 }
 
 }  // namespace
 
 template <class T>
-bool lstm_serves(int device, Index H) {
-  const Limits limits(device);
-  return plan_lstm<T>(limits, 1, H).rows > 0 && can_stream(limits, 4 * H * H * sizeof(T));
+bool NarrowLstm<T>::fits(const Limits& limits, Index H) {
+  return plan_lstm<T>(limits, 1, H).rows > 0;
 }
 
 template <class T>
-void run(const LstmForward<T>& p, Target target) {
-  check_steps(p.steps);
-  const Limits limits(target.device);
+void NarrowLstm<T>::run(const LstmForward<T>& p, int, const Limits& limits, Target target) {
   const Plan plan = plan_lstm<T>(limits, p.batch, p.hidden_size);
-  launch(FASTCL_VARIANT(lstm_forward_kernel, T, plan), plan.grid(p.batch, 1), limits, target, p);
+  launch(plan.rows == 1 ? lstm_forward_kernel<T, 1> : lstm_forward_kernel<T, kManyRows>,
+         plan.grid(p.batch, 1), limits, target, p);
 }
 
 template <class T>
-void run(const LstmBackward<T>& p, Target target) {
-  check_steps(p.steps);
-  const Limits limits(target.device);
+void NarrowLstm<T>::run(const LstmBackward<T>& p, int, const Limits& limits, Target target) {
   const Plan plan = plan_lstm<T>(limits, p.batch, p.hidden_size);
-  launch(FASTCL_VARIANT(lstm_backward_kernel, T, plan), plan.grid(p.batch, 1), limits, target, p);
+  launch(plan.rows == 1 ? lstm_backward_kernel<T, 1> : lstm_backward_kernel<T, kManyRows>,
+         plan.grid(p.batch, 1), limits, target, p);
 }
 
-template bool lstm_serves<float>(int, Index);
-template bool lstm_serves<double>(int, Index);
-template void run(const LstmForward<float>&, Target);
-template void run(const LstmForward<double>&, Target);
-template void run(const LstmBackward<float>&, Target);
-template void run(const LstmBackward<double>&, Target);
+template struct NarrowLstm<float>;
+template struct NarrowLstm<double>;
 
 }  // namespace fastcl::cuda

@@ -1,4 +1,4 @@
-// States times weights that are resident in shared memory, or else stream from the L2 cache.
+// States times weights that are resident in shared memory.
 #pragma once
 
 #include "cuda/recurrent.cuh"
@@ -30,15 +30,14 @@ __host__ __device__ constexpr Index resident_size(Index depth, Index outputs) {
 
 // A sum of terms for R rows, each term a state times a [depth, outputs] matrix. A thread takes four
 // neighbouring outputs. Spare threads split the depth into slices, whose sums are added in order.
-template <class T, int R, bool kResident>
+template <class T, int R>
 class Product {
  public:
   // One thread's slice of a term.
   struct Term {
     const Vector<T, R>* state;
-    const T* weights;
+    const Quad<T>* weights;
     int depth;
-    bool is_aligned;
   };
 
   // `depth` is that of all terms together. Every division is here or in `term`, outside the loops.
@@ -51,25 +50,20 @@ class Product {
         slice_(threadIdx.x / quads_),
         first_quad_(slice_ < slices_ ? threadIdx.x % quads_ : quads_) {}
 
-  // If weights are resident, each thread copies to `resident` just those that it will read.
+  // Each thread copies to `resident` just the weights that it will read.
   __device__ Term term(State<T, R> state, const T* weights, int depth, T* resident) const {
     const int share = round_up((depth + slices_ - 1) / slices_, kUnroll);
     const int first = smaller(slice_ * share, depth), count = smaller(share, depth - first);
     const auto* units = reinterpret_cast<const Vector<T, R>*>(state.data) + first;
     weights += first * outputs_;
-    if constexpr (kResident) {
-      Quad<T>* copy = reinterpret_cast<Quad<T>*>(resident) + first * quads_;
-      for_each_quad([&](int quad) {
+    Quad<T>* copy = reinterpret_cast<Quad<T>*>(resident) + first * quads_;
+    for_each_quad([&](int quad) {
 #pragma unroll kUnroll
-        for (int k = 0; k < count; ++k) {
-          copy[k * quads_ + quad] = load<false>(weights + k * outputs_ + quad * kQuad, quad);
-        }
-      });
-      return {units, reinterpret_cast<T*>(copy), count, true};
-    } else {
-      const auto address = reinterpret_cast<std::uintptr_t>(weights);
-      return {units, weights, count, outputs_ % kQuad == 0 && address % kWidestLoad == 0};
-    }
+      for (int k = 0; k < count; ++k) {
+        copy[k * quads_ + quad] = load(weights + k * outputs_ + quad * kQuad, quad);
+      }
+    });
+    return {units, copy, count};
   }
 
   // Synchronise before reading the result, and again before the next product.
@@ -77,7 +71,7 @@ class Product {
   __device__ __forceinline__ void compute(const Terms&... terms) const {
     for_each_quad([&](int quad) {
       Quad<T> sums[R] = {};
-      ((terms.is_aligned ? add<true>(sums, terms, quad) : add<false>(sums, terms, quad)), ...);
+      (add(sums, terms, quad), ...);
 #pragma unroll
       for (int r = 0; r < R; ++r) {
         reinterpret_cast<Quad<T>*>(scratch_ + r * scratch_size_)[slice_ * quads_ + quad] = sums[r];
@@ -108,28 +102,21 @@ class Product {
   }
 
   // The weights of one input for a quad of outputs. Zeros fill a last, partial quad.
-  template <bool kAligned>
   __device__ __forceinline__ Quad<T> load(const T* first, int quad) const {
     Quad<T> weights;
-    if constexpr (kAligned) {
-      weights = *reinterpret_cast<const Quad<T>*>(first);
-    } else {
 #pragma unroll
-      for (int j = 0; j < kQuad; ++j) weights[j] = quad * kQuad + j < outputs_ ? first[j] : 0;
-    }
+    for (int j = 0; j < kQuad; ++j) weights[j] = quad * kQuad + j < outputs_ ? first[j] : 0;
     return weights;
   }
 
   // Neighbouring threads read neighbouring weights, and one and the same unit of the state.
-  template <bool kAligned>
   __device__ __forceinline__ void add(Quad<T> (&sums)[R], const Term& term, int quad) const {
-    const int pitch = kResident ? quads_ * kQuad : outputs_;
-    const T* first = term.weights + quad * kQuad;
+    const Quad<T>* first = term.weights + quad;
     const Vector<T, R>* state = term.state;
     const auto add_next_input = [&] {
-      const Quad<T> weights = load<kAligned>(first, quad);
+      const Quad<T> weights = *first;
       const Vector<T, R> unit = *state++;
-      first += pitch;
+      first += quads_;
 #pragma unroll
       for (int r = 0; r < R; ++r) {
 #pragma unroll

@@ -215,9 +215,9 @@ __global__ void __launch_bounds__(kPlainThreads)
 
 }  // namespace
 
-bool project_serves(int device, Index tasks) {
+Choice choose_project(int device, Index tasks) {
   const Limits limits(device);
-  return GramShape(limits, tasks, 1).fits(limits, kWarp);
+  return {GramShape(limits, tasks, 1).fits(limits, kWarp) ? Kernel::kShared : Kernel::kNone};
 }
 
 Index project_workspace_bytes(int device, Index tasks, Index parameters) {

@@ -1,5 +1,5 @@
-// What the recurrent kernels share. A block owns R batch rows for all of time, and keeps their
-// states in shared memory. Between products, a thread always works on the same row and units.
+// What the recurrent kernels share. In a narrow one, a block owns R batch rows for all of time, and
+// keeps their states in shared memory. Between products, a thread keeps the same row and units.
 #pragma once
 
 #include <math.h>
@@ -64,8 +64,10 @@ struct Sequence {
 // The same for an incoming gradient, which may be absent.
 template <class T>
 struct Gradients {
-  __device__ T operator()(int step, int unit) const {
-    return first ? first[step * stride + unit * unit_stride] : 0;
+  __device__ T operator()(int step, int unit) const { return first ? *address(step, unit) : T{}; }
+
+  __device__ const T* address(int step, int unit) const {
+    return first + step * stride + unit * unit_stride;
   }
 
   const T* first;
@@ -82,7 +84,7 @@ struct Row {
   // From an optional [B, width] array.
   template <class T>
   __device__ T read(const T* array, int width, int unit) const {
-    return array && exists() ? array[at(width, unit)] : 0;
+    return array && exists() ? array[at(width, unit)] : T{};
   }
 
   template <class T>
@@ -104,7 +106,7 @@ struct Row {
 
   Index index;
   int steps, length;
-  int longest;      // in the block
+  int longest;      // of those that run together
   bool is_clamped;  // The host never reads lengths, so a bad one is reported as NaN.
 };
 
@@ -113,16 +115,22 @@ inline void check_steps(Index steps) {
   if (steps > INT32_MAX) throw std::runtime_error("the sequences are too long for a CUDA kernel");
 }
 
-template <int R, class Problem>
-__device__ Row own_row(const Problem& p, Index tile) {
+// The batch row `first + slot`, among `count` that run together.
+template <class Problem>
+__device__ __forceinline__ Row row_among(const Problem& p, Index first, int count, int slot) {
   const auto length = [&](Index row) -> int {
     return row >= p.batch ? 0 : p.lengths ? larger(1, smaller(p.lengths[row], p.steps)) : p.steps;
   };
-  const Index index = tile * R + threadIdx.x % R;
-  Row row{index, static_cast<int>(p.steps), length(index), 0, false};
-  for (int r = 0; r < R; ++r) row.longest = larger(row.longest, length(tile * R + r));
-  row.is_clamped = p.lengths && row.exists() && p.lengths[index] != row.length;
+  Row row{first + slot, static_cast<int>(p.steps), slot < count ? length(first + slot) : 0, 0,
+          false};
+  for (int r = 0; r < count; ++r) row.longest = larger(row.longest, length(first + r));
+  row.is_clamped = p.lengths && row.exists() && p.lengths[row.index] != row.length;
   return row;
+}
+
+template <int R, class Problem>
+__device__ Row own_row(const Problem& p, Index tile) {
+  return row_among(p, tile * R, R, threadIdx.x % R);
 }
 
 // Shares out the units of a row among its threads.

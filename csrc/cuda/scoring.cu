@@ -2,6 +2,7 @@
 #include "cuda/lstm_cell.cuh"
 #include "cuda/plan.cuh"
 #include "cuda/product.cuh"
+#include "cuda/table.h"
 
 namespace fastcl::cuda {
 namespace {
@@ -26,22 +27,21 @@ __host__ __device__ constexpr Index weight_count(Index D, Index H) {
 // `state` is x, then h, then a 1 for the bias: one unit for each row of the encoder.
 template <class T>
 struct Shared {
-  __host__ __device__ Shared(unsigned char* base, Index D, Index H, int rows, bool is_resident,
-                             Index threads)
+  __host__ __device__ Shared(unsigned char* base, Index D, Index H, int rows, Index threads)
       : carver(base),
         squares(carver.take<double>(rows * D)),
         state(carver.take<T>(rows * (D + H + 1))),
         c(carver.take<T>(rows * H)),
         gate_scratch(carver.take<T>(rows * scratch_size(4 * H, threads))),
         output_scratch(carver.take<T>(rows * scratch_size(D, threads))),
-        weights(carver.take<T>(is_resident ? weight_count(D, H) : 0)) {}
+        weights(carver.take<T>(weight_count(D, H))) {}
 
   Carver carver;
   double* squares;
   T *state, *c, *gate_scratch, *output_scratch, *weights;
 };
 
-template <class T, int R, bool kResident>
+template <class T, int R>
 __global__ void __launch_bounds__(kRecurrentThreads<T>, 1)
     score_kernel(__grid_constant__ const ScoringLaunch<T> launch) {
   const Scoring<T>& p = launch.problem;
@@ -49,11 +49,11 @@ __global__ void __launch_bounds__(kRecurrentThreads<T>, 1)
   const Autoencoder<T>& autoencoder = launch.autoencoders[index];
   const int D = p.input_size, H = autoencoder.hidden_size, unit = threadIdx.x / R;
   const Row row = own_row<R>(p, blockIdx.x % launch.tiles);
-  const Shared<T> s(shared_memory, D, H, R, kResident, blockDim.x);
+  const Shared<T> s(shared_memory, D, H, R, blockDim.x);
   const State<T, R> x{s.state}, h{s.state + D * R}, c{s.c};
   const State<double, R> squares{s.squares};
 
-  const Product<T, R, kResident> gates(s.gate_scratch, D + H + 1, 4 * H);
+  const Product<T, R> gates(s.gate_scratch, D + H + 1, 4 * H);
   const auto sequence = row.forwards(p.x, D);
   const auto advance_cell = [&](int t) {
     if (t >= row.length) return;  // A row that has finished keeps its state.
@@ -77,10 +77,9 @@ __global__ void __launch_bounds__(kRecurrentThreads<T>, 1)
   }
 
   // Decode. A step's output and the next step's gates both come from h, so they share barriers.
-  const Product<T, R, kResident> output(s.output_scratch, H + 1, D);
+  const Product<T, R> output(s.output_scratch, H + 1, D);
   const auto decoder = gates.term(h, autoencoder.decoder, H + 1, s.weights);
-  const auto readout =
-      output.term(h, autoencoder.readout, H + 1, s.weights + (kResident ? (H + 1) * 4 * H : 0));
+  const auto readout = output.term(h, autoencoder.readout, H + 1, s.weights + (H + 1) * 4 * H);
   auto targets = prefetcher<R>(row, D, sequence);
   for (int t = -1; t < row.longest; ++t) {
     __syncthreads();
@@ -107,18 +106,16 @@ template <class T>
 Plan plan_scoring(const Limits& limits, Index batch, Index count, Index D, Index H) {
   const Index product_threads = larger(useful_threads(D + H + 1, 4 * H), useful_threads(H + 1, D));
   return plan_blocks<T>(limits, batch, count, product_threads, larger(D, H),
-                        [&](int rows, bool is_resident, Index threads) {
-                          return Shared<T>(nullptr, D, H, rows, is_resident, threads).carver.bytes;
+                        [&](int rows, Index threads) {
+                          return Shared<T>(nullptr, D, H, rows, threads).carver.bytes;
                         });
 }
 
 }  // namespace
 
 template <class T>
-bool score_serves(int device, Index D, Index widest) {
-  const Limits limits(device);
-  return plan_scoring<T>(limits, 1, 1, D, widest).rows > 0 &&
-         can_stream(limits, weight_count(D, widest) * sizeof(T));
+bool scoring_fits(const Limits& limits, Index D, Index widest) {
+  return plan_scoring<T>(limits, 1, 1, D, widest).rows > 0;
 }
 
 template <class T>
@@ -138,12 +135,13 @@ void run(const Scoring<T>& p, Target target) {
     const Plan plan = plan_scoring<T>(limits, p.batch, count, p.input_size, widest);
     const Grid grid = plan.grid(p.batch, count);
     part.tiles = grid.blocks / count;
-    launch(FASTCL_VARIANT(score_kernel, T, plan), grid, limits, target, part);
+    launch(plan.rows == 1 ? score_kernel<T, 1> : score_kernel<T, kManyRows>, grid, limits, target,
+           part);
   }
 }
 
-template bool score_serves<float>(int, Index, Index);
-template bool score_serves<double>(int, Index, Index);
+template bool scoring_fits<float>(const Limits&, Index, Index);
+template bool scoring_fits<double>(const Limits&, Index, Index);
 template void run(const Scoring<float>&, Target);
 template void run(const Scoring<double>&, Target);
 

@@ -18,6 +18,13 @@ def eager_form(function: Any) -> Any:
     return type(function.__name__, (torch.autograd.Function,), methods)
 
 
+def differentiate_operator(name: str, function: Any) -> None:
+    """Gives an operator the gradient of `function`, since torch.export keeps just the former."""
+    torch.library.register_autograd(
+        f"fastcl::{name}", function.backward, setup_context=function.setup_context
+    )
+
+
 def first_order_only(kernel: Callable[..., Any], name: str) -> Any:
     """A backward kernel for use inside a graph, where it must not pass for a constant."""
 

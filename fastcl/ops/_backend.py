@@ -2,12 +2,16 @@
 
 import operator
 import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
+from fastcl._precision import HALVES, at_least_float32, wants_exact_float32
 from fastcl.ops import _extension, _guard
 from fastcl.ops._choice import current_backend
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _warned: set[str] = set()
 
 
@@ -16,8 +20,8 @@ def use_kernel(
 ) -> bool:
     """Whether `op` runs natively. Raises if it must and cannot.
 
-    `sizes` are those that decide whether the op fits a GPU. `auto` takes a kernel only if it
-    `is_faster`.
+    `sizes` are those that decide whether the op fits a GPU. On a CPU, `auto` takes a kernel only if
+    it `is_faster`.
     """
     name = current_backend()
     if name == "torch":
@@ -25,9 +29,7 @@ def use_kernel(
     if _extension.bad_setting:
         raise ValueError(_extension.bad_setting)
     if _extension.is_cuda(device):
-        if name == "auto" and not is_faster:
-            return False
-        sizes = tuple(operator.index(size) for size in sizes)  # Makes torch.compile guard on them.
+        sizes = _constants(sizes)
     elif device.type == "cpu" and _extension.module is not None:
         return is_faster or name == "native"
     else:
@@ -45,6 +47,47 @@ def use_cpu_kernel(op: str, like: torch.Tensor) -> bool:
     return is_served and use_kernel(op, device, like.dtype)
 
 
+def choose_recurrence(
+    op: str, weight: torch.Tensor, *sizes: int, is_faster: bool
+) -> tuple[bool, torch.dtype]:
+    """Whether a layer runs natively, and in which dtype. Only the wide kernel takes halves."""
+    device, dtype = weight.device, weight.dtype
+    is_native = use_kernel(op, device, dtype, *sizes, is_faster=is_faster)
+    if dtype not in HALVES or not (is_native and _extension.is_cuda(device)):
+        return is_native, at_least_float32(dtype)
+    return True, dtype if _is_wide(op, device, dtype, _constants(sizes)) else torch.float32
+
+
+def outgrows_gpu(op: str, like: torch.Tensor, *sizes: int) -> bool:
+    """Whether `op` would take its CUDA kernel, were it not for these sizes."""
+    if not _extension.is_cuda(like.device) or current_backend() == "torch":
+        return False
+    return _extension.cuda is not None and not _serves(
+        op, like.device, like.dtype, _constants(sizes)
+    )
+
+
+def _constants(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(operator.index(size) for size in sizes)  # Makes torch.compile guard on them.
+
+
+def _untraced(function: _Function) -> _Function:
+    """This is torch.compiler.assume_constant_result, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_untraced
+def _is_wide(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
+    return _extension.cuda_choice(op, device, dtype, *sizes).is_wide
+
+
+@_untraced
+def _serves(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
+    return _extension.cuda_choice(op, device, dtype, *sizes).serves
+
+
+@_untraced
 def _obstacle(
     op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], warns: bool
 ) -> str:
@@ -61,12 +104,15 @@ def _obstacle(
             "fastcl was built without CUDA kernels. "
             "Reinstall it with nvcc on the PATH and FASTCL_BUILD=cuda."
         )
-    elif fault := _guard.fault(op, device, dtype):
-        flaw = f"fastcl's {op} kernel failed its check on {device} in {dtype}: {fault}."
-    elif _extension.cuda_serves(op, device, dtype, sizes):
-        return ""
     else:
-        return f'sizes {sizes} are too large for the {op} kernel on {device}; use backend("auto")'
+        # The narrow check comes first, since a GPU that has none of our code fails every question.
+        if not (fault := _guard.fault(op, device, at_least_float32(dtype))):
+            choice = _extension.cuda_choice(op, device, dtype, *sizes)
+            if refusal := _refusal(op, device, dtype, sizes, choice):
+                return refusal
+            if not (choice.is_wide and (fault := _guard.fault(op, device, dtype, *sizes))):
+                return ""
+        flaw = f"fastcl's {op} kernel failed its check on {device} in {dtype}: {fault}."
 
     if warns and flaw not in _warned:
         _warned.add(flaw)
@@ -74,5 +120,17 @@ def _obstacle(
     return flaw
 
 
-# This is torch.compiler.assume_constant_result, which would import the whole compiler.
-_obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _refusal(
+    op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], choice: Any
+) -> str:
+    if not choice.serves:
+        return (
+            f"sizes {sizes} are too large for the {op} kernel on {device} in {dtype}; "
+            'use backend("auto")'
+        )
+    if choice.is_wide and dtype == torch.float32 and wants_exact_float32():
+        return (
+            f"at sizes {sizes} the {op} kernel keeps 16 bits of each product, and TF32 is off for "
+            'cuDNN; turn that on, or use backend("auto")'
+        )
+    return ""

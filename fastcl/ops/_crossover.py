@@ -1,12 +1,9 @@
-"""The shapes at which a kernel would lose to its reference.
+"""The shapes at which a CPU kernel would lose to its reference.
 
-On a CPU (see `bench/crossover.py`), a kernel first copies its weights into its own layout, which
+As `bench/crossover.py` shows, a kernel first copies its weights into its own layout, which
 few steps cannot repay. It then gives each thread whole batch rows, so with few rows and weights
 that outgrow the cache, every thread reads all weights where torch would share them out. And where
 products dominate, it cannot keep up if FASTCL_CPU holds it to narrower vectors than torch uses.
-
-On a GPU (see `bench/gpu_crossover.py`), one multiprocessor reads all weights at every step, where
-torch would spread a product over the whole device.
 """
 
 import math
@@ -19,7 +16,6 @@ from fastcl.ops._library import is_eager
 
 _CACHE_BYTES = 2**21
 _FEW_ROWS = 8
-_MOST_GPU_BYTES = 2**19  # An estimate from the machine code. No GPU has timed it.
 
 
 def _most_weights() -> float:
@@ -33,11 +29,9 @@ _MOST_WEIGHTS = _most_weights()
 
 
 def lmn_is_faster(x: Tensor, H: int, M: int, is_training: bool) -> bool:
-    if not is_eager():  # A compiled reference would unroll its loop.
+    if _extension.is_cuda(x.device) or not is_eager():  # A compiled reference would be unrolled.
         return True
     (B, T, _), weights = x.shape, M * (2 * H + M)
-    if _extension.is_cuda(x.device):
-        return _suits_gpu(x, weights)
     if weights > _MOST_WEIGHTS:
         return False
     is_short = min(16, weights / 2**15) > T
@@ -47,23 +41,12 @@ def lmn_is_faster(x: Tensor, H: int, M: int, is_training: bool) -> bool:
 
 
 def lstm_is_faster(x: Tensor, H: int) -> bool:
-    if not is_eager():  # Its reference would break the graph.
+    if _extension.is_cuda(x.device) or not is_eager():  # Its reference would break the graph.
         return True
     weights = 4 * H * H
-    if _extension.is_cuda(x.device):
-        return _suits_gpu(x, weights)
     # That reference copies the weights too, so only long sequences can starve.
     return weights <= _MOST_WEIGHTS and (x.shape[1] < 32 or not _starves(x, weights))
 
 
-def score_is_faster(x: Tensor, widest: int) -> bool:
-    # The encoder reads its input weights at every step too.
-    return not _extension.is_cuda(x.device) or _suits_gpu(x, 4 * widest * (x.shape[2] + widest))
-
-
-def _suits_gpu(x: Tensor, weights: int) -> bool:
-    return weights * x.dtype.itemsize <= _MOST_GPU_BYTES
-
-
 def _starves(x: Tensor, weights: int) -> bool:
-    return len(x) < _FEW_ROWS and weights * x.element_size() > _CACHE_BYTES
+    return len(x) < _FEW_ROWS and weights * max(x.element_size(), 4) > _CACHE_BYTES

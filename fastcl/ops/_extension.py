@@ -13,7 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INTERFACE = 6  # Must equal the number in csrc/module.cpp.
+from fastcl._precision import FLOATS
+
+INTERFACE = 7  # Must equal the number in csrc/module.cpp.
+_TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
 
 
 def _load() -> tuple[Any, str]:
@@ -86,9 +89,18 @@ def cuda_target(device: torch.device) -> Iterator[tuple[int, int]]:
         yield device.index, torch.cuda.current_stream().cuda_stream
 
 
-def cuda_serves(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
+def cuda_choice(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> Any:
+    """What the table in csrc/cuda/table.cu says: `serves`, `is_wide` and `workspace_bytes`."""
     with cuda_target(device) as (index, _):
-        return _call_cuda(dtype, f"{op}_serves", index, *sizes)
+        return _call_cuda(dtype, f"choose_{op}", index, *sizes)
+
+
+def wide_workspace(op: str, like: Tensor, *sizes: int) -> Tensor | None:
+    """The scratch of one launch of the wide CUDA kernel, or None if another kernel takes `op`."""
+    if not is_cuda(like.device):
+        return None
+    choice = cuda_choice(op, like.device, like.dtype, *sizes)
+    return like.new_empty(choice.workspace_bytes, dtype=torch.uint8) if choice.is_wide else None
 
 
 launch_count = 0  # Lets a run report whether it used any kernel.
@@ -112,7 +124,7 @@ def _call_cuda(dtype: torch.dtype, name: str, *arguments: Any) -> Any:
 
 
 def _function(kernels: Any, dtype: torch.dtype, name: str) -> Any:
-    return getattr(kernels.float32 if dtype == torch.float32 else kernels.float64, name)
+    return getattr(getattr(kernels, _TYPE_NAMES[dtype]), name)
 
 
 def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:

@@ -16,13 +16,13 @@ from fastcl.ops import _extension
 from fastcl.ops._choice import backend
 
 MakeInput = Callable[..., Tensor]  # from sizes to a tensor of that shape
-Trial = Callable[[MakeInput], Sequence[Tensor]]
+Trial = Callable[..., Sequence[Tensor]]  # takes a `MakeInput`, and any sizes for a wide layer
 
 # In float32, the user may have allowed TF32 for the products around a kernel.
-_TOLERANCE = {torch.float32: 5e-3, torch.float64: 1e-9}
+_TOLERANCE = {torch.float32: 5e-3, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 trials: dict[str, Trial] = {}
-_faults: dict[tuple[str, torch.device, torch.dtype], str] = {}
+_faults: dict[tuple[str, torch.device, torch.dtype, tuple[int, ...]], str] = {}
 _this_thread = threading.local()
 
 
@@ -31,28 +31,32 @@ def trial_of(op: str) -> Callable[[Trial], Trial]:
     return lambda trial: trials.setdefault(op, trial)
 
 
-def fault(op: str, device: torch.device, dtype: torch.dtype) -> str:
-    """What is wrong with this kernel, or an empty string."""
-    key = (op, device, dtype)
+def fault(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> str:
+    """What is wrong with this kernel, or an empty string.
+
+    The wide kernel's code and its blocks depend on a layer's `sizes`, so it is checked at each.
+    """
+    key = (op, device, dtype, sizes)
     if key not in _faults:
         # A check must read results, which a graph capture forbids. It waits for the next call.
         if getattr(_this_thread, "is_trial", False) or _extension.is_capturing(device):
             return ""
         # A new thread has none of the caller's modes: no autocast, no_grad, vmap or tracing.
         with ThreadPoolExecutor(1) as pool:
-            _faults[key] = pool.submit(_compare, trials[op], device, dtype).result()
+            _faults[key] = pool.submit(_compare, trials[op], device, dtype, sizes).result()
     return _faults[key]
 
 
-def _compare(trial: Trial, device: torch.device, dtype: torch.dtype) -> str:
+def _compare(trial: Trial, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> str:
     """Only a refused launch or a wrong result is a fault. Other errors are raised, and not kept."""
     _this_thread.is_trial = True
     _use(device)  # An error of earlier work shows here, and is not laid to the kernel.
     with backend("torch"), cpu_by_default():
-        expected = trial(lambda *shape: _values(shape).to(dtype))
+        expected = trial(lambda *shape: _values(shape).to(dtype), *sizes)
     try:
         with backend("native"):
-            actual = [value.cpu() for value in trial(lambda *s: _values(s).to(device, dtype))]
+            results = trial(lambda *shape: _values(shape).to(device, dtype), *sizes)
+            actual = [value.cpu() for value in results]
     except RuntimeError as error:
         _require_survival(device, error)
         if isinstance(error, _extension.CudaKernelError):

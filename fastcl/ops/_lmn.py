@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastcl._checks import check_tensors
-from fastcl._precision import narrowed, widened, without_autocast
+from fastcl._precision import cast, without_autocast
 from fastcl.ops import _extension
-from fastcl.ops._autograd import eager_form, first_order_only
-from fastcl.ops._backend import use_kernel
+from fastcl.ops._autograd import differentiate_operator, eager_form, first_order_only
+from fastcl.ops._backend import choose_recurrence
 from fastcl.ops._crossover import lmn_is_faster
-from fastcl.ops._extension import addresses, contiguous, launch, strided
+from fastcl.ops._extension import addresses, contiguous, launch, strided, wide_workspace
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, clean_padding, last_step
 from fastcl.ops._library import define, is_eager
@@ -63,19 +63,16 @@ def lmn(
             raise ValueError(f"{name} must have {letter} >= 1, got {letter} = 0")
     lengths = checked_lengths(lengths, x)
 
-    device, dtype = x.device, w_xh.dtype
-    inputs: list[Any] = [widened(value) for value in (x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0)]
     H, M = sizes["H"], sizes["M"]
-    is_faster = lmn_is_faster(
-        inputs[0], H, M, torch.is_grad_enabled() and (w_mm.requires_grad or x.requires_grad)
-    )
-    with without_autocast(device):
-        if not use_kernel("lmn", device, inputs[0].dtype, H, M, is_faster=is_faster):
-            run: Any = lmn_reference
-        else:
-            run = _EagerRecurrence.apply if is_eager() else _Recurrence.apply
-        memory, hidden, last = run(*inputs, lengths)
-    return narrowed(memory, dtype), narrowed(hidden, dtype), narrowed(last, dtype)
+    is_training = torch.is_grad_enabled() and (w_mm.requires_grad or x.requires_grad)
+    is_faster = lmn_is_faster(x, H, M, is_training)
+    is_native, working = choose_recurrence("lmn", w_xh, H, M, is_faster=is_faster)
+    inputs: list[Any] = [cast(own, working) for own in (x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0)]
+    kernel: Any = _EagerRecurrence.apply if is_eager() else _Recurrence.apply
+    with without_autocast(x.device):
+        memory, hidden, last = (kernel if is_native else lmn_reference)(*inputs, lengths)
+    dtype = w_xh.dtype
+    return cast(memory, dtype), cast(hidden, dtype), cast(last, dtype)
 
 
 def lmn_reference(
@@ -113,10 +110,12 @@ def lmn_reference(
 
 
 @trial_of("lmn")
-def _trial(make: MakeInput) -> list[Tensor]:
-    shapes = (2, 3, 2), (9, 2), (9, 7), (7, 9), (7, 7), (9,), (7,), (2, 7)
-    *inputs, m0 = (make(*shape).requires_grad_() for shape in shapes)
-    results = lmn(*inputs, m0=m0, lengths=torch.tensor([3, 2], device="cpu"))
+def _trial(make: MakeInput, H: int = 9, M: int = 7) -> list[Tensor]:
+    weights = [make(*shape) / shape[1] ** 0.5 for shape in ((H, 2), (H, M), (M, H), (M, M))]
+    *inputs, m0 = (
+        own.requires_grad_() for own in (make(2, 5, 2), *weights, make(H), make(M), make(2, M))
+    )
+    results = lmn(*inputs, m0=m0, lengths=torch.tensor([5, 2], device="cpu"))
     incoming = [make(*result.shape) for result in results]
     return [*results, *torch.autograd.grad(results, [*inputs, m0], incoming)]
 
@@ -183,15 +182,31 @@ def _forward_body(
 ) -> Triple:
     (B, T, D), (H, M) = x.shape, w_mh.shape
     memory, hidden, last = _forward_results(x, w_xh, w_mh)
+    workspace, recurrent = wide_workspace("lmn", x, H, M), (w_mh, w_hm, w_mm, None)
+    arrays: tuple[Tensor | None, ...] = x, w_xh, b_h, b_m, m0
     if _extension.is_cuda(x.device):
         bias = hidden.new_zeros(()) if b_h is None else b_h
         torch.addmm(bias, x.reshape(-1, D), w_xh.T, out=hidden.view(-1, H))
-        # Neighbouring threads take neighbouring outputs.
-        inputs = contiguous(lengths, w_mh.T, w_hm.T, w_mm.T, None, None, None, b_m, m0)
+        arrays = None, None, None, b_m, m0
+        recurrent = w_mh.T, w_hm.T, w_mm.T, None  # Neighbouring threads take neighbouring outputs.
+    if workspace is None:
+        problem = contiguous(lengths, *recurrent, None)
     else:
-        inputs = contiguous(lengths, w_mh, w_hm, w_mm, x, w_xh, b_h, b_m, m0)
-    launch("lmn_forward", x, (B, T, H, M), *addresses(*inputs, hidden, memory, last), D)
+        problem = contiguous(lengths, None, None, None, _folded(w_mh, w_hm, w_mm, b_m), workspace)
+        if m0 is not None:
+            hidden[:, 0].addmm_(m0, w_mh.T)
+    inputs = contiguous(*arrays)
+    results = hidden, memory, last
+    launch("lmn_forward", x, (B, T, H, M), addresses(*problem), *addresses(*inputs, *results), D)
     return memory, hidden, last
+
+
+def _folded(w_mh: Tensor, w_hm: Tensor, w_mm: Tensor, b_m: Tensor | None) -> Tensor:
+    """A whole step as one affine map, for the wide kernel. csrc/cuda/wide/lmn.cu explains it."""
+    bias = w_mm.new_zeros(len(w_mm)) if b_m is None else b_m
+    with without_autocast(w_mm.device):
+        to_memory = torch.cat([w_hm, w_mm, bias[:, None]], 1)
+        return torch.cat([w_mh @ to_memory, to_memory])
 
 
 def _forward_results(x: Tensor, w_xh: Tensor, w_mh: Tensor, *_: Any) -> Triple:
@@ -212,16 +227,26 @@ def _backward_body(
     if not w_mh.dtype == w_hm.dtype == w_mm.dtype == hidden.dtype or w_mh.device != hidden.device:
         raise RuntimeError("the LMN's weights were moved or cast between forward and backward")
     results = _backward_results(grad_memory, grad_hidden, grad_last, hidden, lengths, w_mh)
-    inputs = contiguous(lengths, w_mh, w_hm, w_mm, hidden, grad_last)
-    sizes = (*hidden.shape, w_mh.shape[1])
+    if (workspace := wide_workspace("lmn", hidden, *w_mh.shape)) is None:
+        problem = contiguous(lengths, w_mh, w_hm, w_mm, None, None)
+    else:
+        problem = contiguous(lengths, None, None, None, _folded(w_mh, w_hm, w_mm, None), workspace)
+    inputs = contiguous(hidden, grad_last)
     launch(
         "lmn_backward",
         hidden,
-        sizes,
+        (*hidden.shape, w_mh.shape[1]),
+        addresses(*problem),
         strided(grad_memory),
         strided(grad_hidden),
         *addresses(*inputs, *results),
     )
+    if workspace is not None:  # The fold leaves out what reaches a memory through the next h.
+        delta_h, delta_m, grad_m0 = results
+        with without_autocast(hidden.device):
+            through_hidden = delta_h @ w_mh
+        delta_m[:, :-1] += through_hidden[:, 1:]
+        grad_m0 += through_hidden[:, 0]
     return results
 
 
@@ -245,5 +270,6 @@ _backward = define(
     _backward_results,
     per_sample=(0, 1, 2, 3, 4),
 )
+differentiate_operator("lmn_forward", _Recurrence)
 _EagerRecurrence = eager_form(_Recurrence)
 _BackwardInGraph = first_order_only(_backward, "LMN")

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._precision import without_autocast
+from fastcl._precision import at_least_float32, cast, without_autocast
 from fastcl.ops import _extension
-from fastcl.ops._autograd import eager_form, first_order_only
-from fastcl.ops._backend import use_kernel
+from fastcl.ops._autograd import differentiate_operator, eager_form, first_order_only
+from fastcl.ops._backend import choose_recurrence
 from fastcl.ops._crossover import lstm_is_faster
-from fastcl.ops._extension import addresses, contiguous, launch, strided
+from fastcl.ops._extension import addresses, contiguous, launch, strided, wide_workspace
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._library import define, is_eager
 from fastcl.ops._lstm_reference import lstm_reference
@@ -31,10 +31,14 @@ def lstm(
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """The outputs [B, T, H], zero past each end, and each sequence's final `(h, c)`.
 
-    The caller has checked `x` and `lengths`, and has widened any half precision.
+    The caller has checked `x` and `lengths`. Results are in the dtype in which they were computed,
+    which for half precision may be float32.
     """
     H = _checked_size(x, weight, state)
-    if not use_kernel("lstm", x.device, x.dtype, H, is_faster=lstm_is_faster(x, H)):
+    is_native, dtype = choose_recurrence("lstm", weight, H, is_faster=lstm_is_faster(x, H))
+    x, weight = cast(x, dtype), cast(weight, dtype)
+    state = state and (cast(state[0], dtype), cast(state[1], dtype))
+    if not is_native:
         return lstm_reference(x, weight, lengths, state)
     h0, c0 = state or (None, None)
     if not is_eager():
@@ -57,7 +61,7 @@ def _checked_size(x: Tensor, weight: Tensor, state: tuple[Tensor, Tensor] | None
             f"got {list(weight.shape)}"
         )
     for value in (weight, *(state or ())):
-        if value.dtype != x.dtype or value.device != x.device:
+        if at_least_float32(value.dtype) != at_least_float32(x.dtype) or value.device != x.device:
             raise TypeError(
                 f"an LSTM's weight must be {x.dtype} on {x.device} like x, "
                 f"got {value.dtype} on {value.device}"
@@ -66,10 +70,10 @@ def _checked_size(x: Tensor, weight: Tensor, state: tuple[Tensor, Tensor] | None
 
 
 @trial_of("lstm")
-def _trial(make: MakeInput) -> list[Tensor]:
-    inputs = [make(*shape).requires_grad_() for shape in ((2, 3, 2), (12, 36), (2, 9), (2, 9))]
-    x, weight, h0, c0 = inputs
-    outputs, state = lstm(x, weight, torch.tensor([3, 2], device=x.device), (h0, c0))
+def _trial(make: MakeInput, H: int = 9) -> list[Tensor]:
+    x, weight, h0, c0 = make(2, 5, 2), make(H + 3, 4 * H) / H**0.5, make(2, H), make(2, H)
+    inputs = [own.requires_grad_() for own in (x, weight, h0, c0)]
+    outputs, state = lstm(x, weight, torch.tensor([5, 2], device=x.device), (h0, c0))
     results = [outputs, *state]
     return [*results, *torch.autograd.grad(results, inputs, [make(*r.shape) for r in results])]
 
@@ -122,14 +126,18 @@ def _forward_body(
 ) -> Results:
     (B, T, D), H = x.shape, weight.shape[1] // 4
     results = _forward_results(x, weight, h0, c0, lengths, keeps)
-    kept: list[Tensor | None] = [*results[3:]] if keeps else [None, None]
+    gates, cells = results[3:] if keeps else (None, None)
+    workspace = wide_workspace("lstm", x, H)
     if _extension.is_cuda(x.device):
-        gates, cells = results[3:] if keeps else (x.new_empty(B, T, 4 * H), x.new_empty(B, T, H))
+        if gates is None:
+            gates = x.new_empty(B, T, 4 * H)
+            cells = x.new_empty(B, T, H) if workspace is None else None
         torch.addmm(weight[-1], x.flatten(0, 1), weight[:D], out=gates.flatten(0, 1))
-        inputs, kept = contiguous(lengths, c0, None, weight, h0), [gates, cells]
+        inputs = contiguous(lengths, c0, None, weight, h0)
     else:
         inputs = contiguous(lengths, c0, x, weight, h0)
-    launch("lstm_forward", x, B, T, D, H, *addresses(*inputs, *results[:3], *kept))
+    arrays = addresses(*inputs, *results[:3], gates, cells, workspace)
+    launch("lstm_forward", x, B, T, D, H, *arrays)
     return results
 
 
@@ -156,9 +164,9 @@ def _backward_body(
     if _extension.is_cuda(gates.device):
         recurrent = recurrent.T  # Neighbouring threads take neighbouring outputs.
     inputs = contiguous(lengths, c0, recurrent, gates, cells, grad_h, grad_c)
-    launch(
-        "lstm_backward", gates, *cells.shape, strided(grad_outputs), *addresses(*inputs, *results)
-    )
+    workspace = wide_workspace("lstm", gates, cells.shape[2])
+    arrays = addresses(*inputs, *results, workspace)
+    launch("lstm_backward", gates, *cells.shape, strided(grad_outputs), *arrays)
     return results
 
 
@@ -181,5 +189,6 @@ _backward = define(
     _backward_results,
     per_sample=(0, 1, 2, 3, 4, 5, 6),
 )
+differentiate_operator("lstm_forward", _Recurrence)
 _EagerRecurrence = eager_form(_Recurrence)
 _BackwardInGraph = first_order_only(_backward, "LSTM")

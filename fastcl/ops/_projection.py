@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastcl._checks import check_tensors, checked_non_negative
 from fastcl._devices import has_float64, sent
-from fastcl._precision import narrowed, widened
+from fastcl._precision import cast, widened
 from fastcl.ops import _extension
 from fastcl.ops._backend import use_kernel
 from fastcl.ops._dual import solve_dual
@@ -39,7 +39,7 @@ def gem_project(
     if not has_float64(grad.device):  # The guarantees rest on sums in float64.
         on_cpu = gem_project(grad.cpu(), memory_grads.cpu(), margin=margin, ridge=ridge)
         return on_cpu.to(grad.device)
-    return narrowed(_project(*inputs, margin, ridge, native), grad.dtype)
+    return cast(_project(*inputs, margin, ridge, native), grad.dtype)
 
 
 def project_reference(grad: Tensor, rows: Tensor, margin: float, ridge: float) -> Tensor:

@@ -1,11 +1,13 @@
 """The pull of weights toward their anchors: a quadratic penalty and its gradient, in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastcl._foreach import copies, for_pairs
+from fastcl._precision import HALVES
 from fastcl.ops._backend import use_cpu_kernel
 from fastcl.ops._extension import addresses, launch
 from fastcl.ops._library import are_plain, is_eager
@@ -21,20 +23,19 @@ class Term(NamedTuple):
     result: Tensor | None = None
 
 
+_Run = Callable[[Sequence[Term], float], float | Tensor]
+_LOT = 2**25  # values that the reference takes at once, about, which bounds its scratch
+
+
 @torch.no_grad()
 def pull(terms: Sequence[Term], start: Tensor, scale: float = 1.0) -> Tensor:
     """Returns `start` plus the sum of `weight * (x - anchor)^2`, with no gradient.
 
-    Each `result` becomes `base + scale * weight * (x - anchor)`, where a missing base is 0.
+    Each `result` becomes `base + scale * weight * (x - anchor)`, where a missing base is 0. If a
+    weight is negative, the sum tells only whether all is finite.
     """
-    native, others = _split(terms)
-    start = _by_kernel(native, start, scale) if native else start
-    for x, anchor, weight, base, result in others:
-        distance = x - anchor
-        force = weight * distance
-        start = start + distance.mul_(force).sum().to(start.device)
-        if result is not None:
-            result.copy_(force.mul_(scale) if base is None else base.add(force, alpha=scale))
+    for run, lot in _lots(terms):
+        start = start + _placed(run(lot, scale), start)
     return start
 
 
@@ -42,61 +43,101 @@ def penalty(terms: Sequence[Term], scale: float, start: Tensor) -> Tensor:
     """`start` plus `scale` times the sum that `pull` takes, with a gradient for each `x`."""
     if not torch.is_grad_enabled():
         return start + scale * pull(terms, torch.zeros_like(start))
-    native, others = _split(terms)
-    if native:
-        start = start + _Penalty.apply(scale, *(tensor for term in native for tensor in term[:3]))
-    for x, anchor, weight, *_ in others:
-        start = start + scale * (weight * (x - anchor).square()).sum().to(start.device)
+    for run, lot in _lots(terms):
+        tensors = [tensor for term in lot for tensor in term[:3]]
+        if is_eager() and are_plain(tensors):
+            value = _Penalty.apply(run, scale, *tensors)
+        else:
+            value = scale * sum((own.weight * (own.x - own.anchor).square()).sum() for own in lot)
+        start = start + _placed(value, start)
     return start
 
 
-def _by_kernel(terms: Sequence[Term], start: Tensor, scale: float) -> Tensor:
+def _placed(value: Any, start: Tensor) -> Any:
+    return value.to(start.device) if isinstance(value, Tensor) else value
+
+
+def _by_kernel(terms: Sequence[Term], scale: float) -> float:
     arrays, sizes = [addresses(*term) for term in terms], [term.x.numel() for term in terms]
-    return start + launch("pull", terms[0].x, arrays, sizes, scale)
+    return launch("pull", terms[0].x, arrays, sizes, scale)
 
 
-def _split(terms: Sequence[Term]) -> tuple[list[Term], list[Term]]:
-    """Those that one call of the kernel can take, and the others."""
-    if not (terms and is_eager() and use_cpu_kernel("pull", terms[0].weight)):
-        return [], list(terms)
+def _by_foreach(terms: Sequence[Term], scale: float) -> Tensor:
+    """The reference. On a GPU it takes a few launches, however many terms there are."""
+    xs, anchors, weights, _, _ = zip(*terms, strict=True)
+    distances = copies(xs)
+    torch._foreach_sub_(distances, _widened(anchors))
+    forces = torch._foreach_mul(distances, weights)
+    torch._foreach_mul_(distances, forces)
+    # There is no `foreach` sum. On a CPU, which has no launches to save, a norm rounds much worse.
+    sums = [own.sum() for own in distances] if xs[0].is_cpu else torch._foreach_norm(distances, 1)
+    total = torch.stack(sums).sum()
+    if pairs := [(f, own) for f, own in zip(forces, terms, strict=True) if own.result is not None]:
+        torch._foreach_mul_(forces, scale)
+        based = [(force, own.base) for force, own in pairs if own.base is not None]
+        if based:
+            targets, bases = zip(*based, strict=True)
+            torch._foreach_add_(targets, _widened(bases))
+        for_pairs(torch._foreach_copy_, ((own.result, force) for force, own in pairs))
+    return total
+
+
+def _widened(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Arithmetic on two dtypes would take a launch for each tensor."""
+    return copies(tensors) if any(own.dtype in HALVES for own in tensors) else tensors
+
+
+def _lots(terms: Sequence[Term]) -> Iterator[tuple[_Run, list[Term]]]:
+    """Those that one call can take together, each with that call."""
+    may_be_native = bool(terms) and is_eager() and use_cpu_kernel("pull", terms[0].weight)
     native: list[Term] = []
-    others: list[Term] = []
-    dtype = terms[0].weight.dtype
+    others: dict[Any, list[Term]] = {}
+    size = 0
     for term in terms:
-        x, layout = term.x, (term.x.shape, term.x.stride())
-        is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
-        fits = (
-            is_dense
-            and are_plain(term)
-            and all(
-                own is None
-                or (own.dtype is dtype and own.is_cpu and (own.shape, own.stride()) == layout)
-                for own in term
-            )
+        if may_be_native and _suits_kernel(term, terms[0].weight.dtype):
+            native.append(term)
+        else:
+            size += term.x.numel()
+            others.setdefault((term.x.device, term.weight.dtype, size // _LOT), []).append(term)
+    if native:
+        yield _by_kernel, native
+    for lot in others.values():
+        yield _by_foreach, lot
+
+
+def _suits_kernel(term: Term, dtype: torch.dtype) -> bool:
+    x, layout = term.x, (term.x.shape, term.x.stride())
+    is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+    return (
+        is_dense
+        and are_plain(term)
+        and all(
+            own is None
+            or (own.dtype is dtype and own.is_cpu and (own.shape, own.stride()) == layout)
+            for own in term
         )
-        (native if fits else others).append(term)
-    return native, others
+    )
 
 
 def _terms_of(tensors: Sequence[Tensor]) -> list[Term]:
     return [Term(*tensors[first : first + 3]) for first in range(0, len(tensors), 3)]
 
 
-def _with_gradients(terms: list[Term], scale: float) -> tuple[Tensor, list[Tensor]]:
-    grads = [torch.empty_like(term.x) for term in terms]
+def _with_gradients(run: _Run, terms: list[Term], scale: float) -> tuple[Tensor, list[Tensor]]:
+    grads = [torch.empty_like(term.x, dtype=term.weight.dtype) for term in terms]
     terms = [Term(*term[:3], None, grad) for term, grad in zip(terms, grads, strict=True)]
-    return _by_kernel(terms, grads[0].new_zeros(()), 2 * scale).mul_(scale), grads
+    return grads[0].new_zeros(()).add_(run(terms, 2 * scale)).mul_(scale), grads
 
 
 class _Penalty(torch.autograd.Function):
     """The pass that finds the value also writes the gradient, for the first backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, scale: float, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, run: _Run, scale: float, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
-        ctx.scale = scale
-        value, ctx.grads = _with_gradients(_terms_of(tensors), scale)
+        ctx.run, ctx.scale = run, scale
+        value, ctx.grads = _with_gradients(run, _terms_of(tensors), scale)
         return value
 
     @staticmethod
@@ -106,13 +147,15 @@ class _Penalty(torch.autograd.Function):
             factor = 2 * ctx.scale * incoming
             grads = [factor * weight * (x - anchor) for x, anchor, weight, *_ in terms]
         else:
-            grads = grads or _with_gradients(terms, ctx.scale)[1]
-            if incoming != 1:
+            grads = grads or _with_gradients(ctx.run, terms, ctx.scale)[1]
+            if not incoming.is_cpu or incoming != 1:  # On a GPU, asking would mean a wait.
                 torch._foreach_mul_(grads, incoming)
-        return None, *(own for grad in grads for own in (grad, None, None))
+            if any(term.x.dtype in HALVES for term in terms):
+                grads = copies(grads, [term.x.dtype for term in terms])
+        return None, None, *(own for grad in grads for own in (grad, None, None))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *changes: Tensor) -> Any:
+    def jvp(ctx: Any, _run: None, _scale: None, *changes: Tensor) -> Any:
         pairs = zip(_terms_of(ctx.saved_tensors), changes[::3], strict=True)
         products = ((own.weight * (own.x - own.anchor) * change).sum() for own, change in pairs)
         return 2 * ctx.scale * sum(products)

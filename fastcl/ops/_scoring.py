@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastcl._checks import check_same_kind, check_sequences
-from fastcl._precision import HALVES, narrowed, widened, without_autocast
-from fastcl.ops._backend import use_kernel
+from fastcl._precision import HALVES, cast, widened, without_autocast
+from fastcl.ops._backend import outgrows_gpu, use_kernel
 from fastcl.ops._choice import current_backend
-from fastcl.ops._crossover import score_is_faster
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, real_steps
@@ -36,17 +35,19 @@ def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Te
     if is_mixed or x.dtype in HALVES:
         x, weights = widened(x), [widened(weight) for weight in weights]
     D, H = x.shape[2], max(sizes)
-    native = use_kernel("score", x.device, x.dtype, D, H, is_faster=score_is_faster(x, H))
+    native = not outgrows_gpu("score", x, D, H) and use_kernel("score", x.device, x.dtype, D, H)
     if native and is_eager() and are_plain((x, lengths, *weights)):
-        return narrowed(_by_kernel(x, weights, lengths, sizes), first.dtype)
+        return cast(_by_kernel(x, weights, lengths, sizes), first.dtype)
     with torch.no_grad():
-        return narrowed(_score(x, weights, lengths, native), first.dtype)
+        return cast(_score(x, weights, lengths, native), first.dtype)
 
 
-def score_reference(x: Tensor, weights: list[Tensor], lengths: Tensor | None) -> Tensor:
-    """The errors in plain PyTorch, one autoencoder after another."""
+def score_in_turn(
+    x: Tensor, weights: list[Tensor], lengths: Tensor | None, run: Callable[..., Any]
+) -> Tensor:
+    """The errors of one autoencoder after another. With `lstm_reference`, this is the reference."""
     autoencoders = zip(weights[::3], weights[1::3], weights[2::3], strict=True)
-    outputs = (reconstruct(x, *own, lengths, lstm_reference) for own in autoencoders)
+    outputs = (reconstruct(x, *own, lengths, run) for own in autoencoders)
     return torch.stack([mean_squared_error(output, x, lengths) for output in outputs], 1)
 
 
@@ -64,6 +65,7 @@ def reconstruct(
         # The kernel saves time by stopping at each end; the reference would only lose some.
         ends = None if run is lstm_reference or current_backend() == "torch" else lengths
         decoded, _ = run(x.new_empty(*x.shape[:2], 0), decoder, ends, state)
+        readout = cast(readout, decoded.dtype)
         return linear(decoded, readout[:-1].T, readout[-1])
 
 
@@ -102,9 +104,12 @@ def _trial(make: MakeInput) -> list[Tensor]:
 
 
 def _score_body(x: Tensor, weights: list[Tensor], lengths: Tensor | None, native: bool) -> Tensor:
-    if not native:
-        return score_reference(x, weights, lengths)
-    return _by_kernel(x, weights, lengths, [decoder.shape[0] - 1 for decoder in weights[1::3]])
+    sizes = [decoder.shape[0] - 1 for decoder in weights[1::3]]
+    if native:
+        return _by_kernel(x, weights, lengths, sizes)
+    # What is too wide for one block of a GPU takes the LSTM's own kernels.
+    is_wide = outgrows_gpu("score", x, x.shape[2], max(sizes))
+    return score_in_turn(x, weights, lengths, lstm if is_wide else lstm_reference)
 
 
 def _by_kernel(

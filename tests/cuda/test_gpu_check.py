@@ -130,10 +130,10 @@ def test_launch_variants_mix_no_devices():
     code = """
 import launch_variants as variants, simulated_device
 with simulated_device.posing_as("cuda") as device:
-    raise SystemExit(variants.count_failures(variants.checks(2), device))"""
+    raise SystemExit(variants.count_failures(variants.narrow_checks(2), device))"""
     result = run_python(code, ROOT, PYTHONPATH=str(ROOT / "tests"))
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout == "68 passed, 0 failed\n"
+    assert result.stdout == "30 passed\n"
 
 
 @pytest.mark.parametrize(
@@ -159,9 +159,12 @@ def test_crossover_times_the_kernels_against_the_others(monkeypatch, capsys):
     monkeypatch.setattr(crossover, "T", 2)
     monkeypatch.setattr(_guard, "fault", lambda *_: "")
     with emulated(TINY):  # No kernel serves a width of 80 there.
-        assert crossover.main("cpu", batches=[1], widths=[80, 16]) == 3
+        assert crossover.main("cpu", batches=[1], widths=[80, 16]) == 0
     output = capsys.readouterr().out
-    assert "| scoring | 80 | 1 | FAILED: sizes (4, 80) are too large" in output
+    assert "| scoring | 80 | 1 | no kernel |" in output
     assert "| lmn_training | 16 | 1 | 3.00 | 1.00 | 3.00 |  |" in output
     assert "| lstm_training | 16 | 1 | 4.00 | 1.00 | 3.00 | 3.00 |" in output
     assert "scoring: against its reference, the kernel wins at every batch size up to 5" in output
+    monkeypatch.setattr(_guard, "fault", lambda *_: "it is wrong")
+    with emulated(TINY):
+        assert crossover.main("cpu", batches=[1], widths=[16]) == 3

@@ -2,12 +2,12 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from emulation import SMALL, WITHOUT_KERNEL_IMAGE, emulated
+from emulation import SMALL, WITHOUT_KERNEL_IMAGE, emulated, stuck_stamps
 from helpers import assert_near
 
 import fastcl
 from fastcl import _installation
-from fastcl.nn import LMN, AutoencoderGate, LSTMAutoencoder
+from fastcl.nn import LMN, LSTM, AutoencoderGate, LSTMAutoencoder
 from fastcl.ops import _backend, _extension, _guard, _lmn, gem_project
 
 X = torch.linspace(-1, 1, 12).view(2, 3, 2)
@@ -62,8 +62,8 @@ def test_launch_error(op):
 @pytest.mark.parametrize(
     ("op", "name", "position", "wrong"),
     [
-        ("lmn", "lmn_forward", 9, 0),  # drops the bias
-        ("lmn", "lmn_backward", 9, 0),  # drops the gradient of `last`
+        ("lmn", "lmn_forward", 6, 0),  # drops the bias
+        ("lmn", "lmn_backward", 6, 0),  # drops the gradient of `last`
         ("score", "score", 4, 0),  # drops the lengths
         ("project", "project", 6, 9.0),  # adds a ridge
     ],
@@ -75,6 +75,24 @@ def test_wrong_result(monkeypatch, op, name, position, wrong):
             cuda.float32, name, lambda *a: right(*a[:position], wrong, *a[position + 1 :])
         )
         assert_falls_back(call_of(op), "differs from the PyTorch reference")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("cell", "width"), [(LMN, 140), (LSTM, 124)])
+def test_a_broken_wide_kernel_is_caught_and_leaves_the_narrow_ones_in_use(cell, width, dtype):
+    wide, narrow, x = cell(2, width).to(dtype), cell(2, 3), X.to(dtype)
+    with emulated() as cuda, stuck_stamps(1):
+        assert_falls_back(lambda: wide(x)[1], f"failed its check on cpu in {dtype}")
+        cuda.take_launches()
+        narrow(X)
+        assert len(cuda.take_launches()) == 1
+
+
+def test_the_wide_kernel_is_checked_once_at_each_size():
+    with emulated() as cuda:
+        for width, expected in ((124, 3), (124, 1), (125, 3)):
+            LSTM(2, width)(X[:, :1])
+            assert sum(launch.is_cooperative for launch in cuda.take_launches()) == expected
 
 
 def test_an_unrelated_error_is_raised_and_not_kept(monkeypatch):

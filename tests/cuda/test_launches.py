@@ -1,15 +1,14 @@
 """What the op tests leave out: each launch variant, real devices' limits and the stream."""
 
-import contextlib
 import math
 from functools import partial
 
 import pytest
 import torch
-from emulation import HOPPER, SMALL, STREAM, TINY, TURING, emulated
+from emulation import HOPPER, SMALL, STREAM, TINY, TURING, emulated, launches_of
 from helpers import assert_near
 from launch_variants import (
-    KERNEL_COUNTS,
+    NARROW_COUNTS,
     assert_projects,
     check_lmn,
     check_lstm,
@@ -17,41 +16,23 @@ from launch_variants import (
     check_scoring,
     checks,
     count_failures,
+    narrow_checks,
 )
 from op_cases import make_lmn_inputs, make_weights
 
 import fastcl
-from fastcl.ops import _guard, lmn
-from fastcl.ops._lstm import lstm
-from fastcl.ops._scoring import score
+from fastcl.ops import lmn
 
 PROCESSORS = {SMALL: 2, TURING: 40, HOPPER: 132}  # as in runtime.cpp
 
 
-@pytest.fixture(autouse=True)
-def _native_without_trial_launches(monkeypatch):
-    monkeypatch.setattr(_guard, "fault", lambda *_: "")
-    with fastcl.backend("native"):
-        yield
+pytestmark = pytest.mark.usefixtures("_native_without_trial_launches")
 
 
-def launches_of(device, *calls):
-    """What these checks would launch. Nothing runs, so their comparisons mean nothing."""
-    with emulated(device) as cuda:
-        cuda.set_dry_run(True)
-        try:
-            for call in calls:
-                with contextlib.suppress(AssertionError):
-                    call()
-        finally:
-            cuda.set_dry_run(False)
-        return cuda.take_launches()
-
-
-@pytest.mark.parametrize("name", checks(PROCESSORS[SMALL]))
-def test_every_variant_equals_its_reference(name, dtype):
+@pytest.mark.parametrize("name", narrow_checks(PROCESSORS[SMALL]))
+def test_every_variant_equals_its_reference(name):
     with emulated(SMALL) as cuda:
-        checks(PROCESSORS[SMALL])[name](dtype)
+        narrow_checks(PROCESSORS[SMALL])[name]("cpu")
         launches = cuda.take_launches()
     assert {(launch.device, launch.stream) for launch in launches} == {(SMALL, STREAM)}
     assert len(launches) == (1 if "scoring" in name else 3 if "projection" in name else 2)
@@ -59,24 +40,25 @@ def test_every_variant_equals_its_reference(name, dtype):
 
 @pytest.mark.parametrize("device", PROCESSORS)
 def test_those_shapes_reach_every_kernel(device, dtype):
-    calls = [partial(check, dtype) for check in checks(PROCESSORS[device]).values()]
-    launches = launches_of(device, *calls)
-    assert len({launch.kernel for launch in launches}) == KERNEL_COUNTS[dtype]
+    launches = launches_of(device, *checks(PROCESSORS[device], dtype).values())
+    assert len({launch.kernel for launch in launches}) == NARROW_COUNTS[dtype]
     assert 0 in [launch.shared_bytes for launch in launches if launch.blocks == 1]  # the solver
 
 
 @pytest.mark.deep
 def test_values_on_the_limits_of_an_h100():
     with emulated(HOPPER):
-        assert count_failures(checks(PROCESSORS[HOPPER]), "cpu") == 0
+        assert count_failures(narrow_checks(PROCESSORS[HOPPER]), "cpu") == 0
 
 
 def test_a_wrong_variant_is_named_and_the_others_still_run(capsys):
-    wrong = {"wrong": lambda dtype, _: assert_near(torch.ones(1, dtype=dtype), torch.zeros(1))}
+    wrong = {"wrong": lambda _: assert_near(torch.ones(1), torch.zeros(1))}
     with emulated(TINY) as cuda:
-        assert count_failures(wrong | {"right": partial(check_lstm, 1, 2)}, "cpu") == 2
-        assert len(cuda.take_launches()) == 4
-    assert "FAILED: wrong, torch.float64" in capsys.readouterr().out
+        assert (
+            count_failures(wrong | {"right": partial(check_lstm, 1, 2, torch.float32)}, "cpu") == 1
+        )
+        assert len(cuda.take_launches()) == 2
+    assert "FAILED: wrong" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("device", [HOPPER, TURING])
@@ -84,41 +66,6 @@ def test_lmn_keeps_only_its_states_in_shared_memory_up_to_width_128(device):
     calls = (partial(check_lmn, 2, H, M) for H, M in ((1, 128), (128, 1), (128, 128), (129, 1)))
     launches = launches_of(device, *calls)
     assert [launch.shared_bytes == 2 * 128 * 4 for launch in launches] == [True] * 6 + [False] * 2
-
-
-@pytest.mark.parametrize(
-    ("check", "widest"),
-    [
-        (lambda H: check_lmn(1, H, H), 209),
-        (lambda H: check_lmn(1, H, H, torch.float64), 147),
-        (lambda H: check_lstm(1, H), 181),
-        (lambda H: check_scoring(1, 128, [2, H]), 128),
-    ],
-    ids=["lmn", "lmn in float64", "lstm", "scoring"],
-)
-def test_auto_leaves_weights_over_512_kib_to_the_reference(check, widest):
-    assert launches_of(HOPPER, lambda: check(widest + 1))
-    with fastcl.backend("auto"):
-        assert launches_of(HOPPER, lambda: check(widest))
-        with emulated(HOPPER) as cuda:
-            check(widest + 1)
-            assert cuda.take_launches() == []
-
-
-def test_auto_under_compile_keeps_the_kernels_whose_references_compile_badly():
-    torch.compiler.reset()
-    x, weights = torch.randn(1, 2, 2), make_weights(2, [182], torch.float32)
-    compiled = torch.compile(
-        lambda x: (lstm(x, weights[0])[0], score(x, weights)),
-        fullgraph=True,
-        dynamic=True,
-        backend="aot_eager",
-    )
-    with fastcl.backend("auto"), emulated(HOPPER) as cuda:
-        actual = compiled(x)
-        assert len(cuda.take_launches()) == 1  # Scoring's reference is inside an operator.
-        for ours, eager in zip(actual, (lstm(x, weights[0])[0], score(x, weights)), strict=True):
-            assert_near(ours, eager)
 
 
 def test_more_steps_than_32_bits_count_are_refused():
@@ -167,10 +114,10 @@ def test_bad_length_makes_only_its_own_sample_nan():
         lambda: check_lmn(2, 3, 140),
         lambda: check_lmn(2, 900, 1),
         lambda: check_lstm(2, 70),
-        lambda: check_scoring(2, 2, [2, 70]),
+        lambda: check_scoring(2, 2, [70]),
         lambda: check_projection(40, 50),
     ],
-    ids=["lmn beyond the cache", "lmn beyond shared memory", "lstm", "scoring", "projection"],
+    ids=["lmn with many weights", "lmn with many units", "lstm", "scoring", "projection"],
 )
 def test_shape_that_no_kernel_serves(check):
     with emulated(TINY) as cuda:
@@ -183,13 +130,16 @@ def test_shape_that_no_kernel_serves(check):
 
 @pytest.mark.parametrize(
     ("blocks", "threads", "shared_bytes"),
-    [(0, 32, 4), (2**31, 32, 4), (1, 0, 4), (1, 1025, 4), (1, 32, 48 * 1024 + 1)],
+    [(0, 32, 4), (2**31, 32, 4), (1, 0, 4), (1, 1025, 4), (1, 32, 48 * 1024 + 1), (133, 32, 4)],
 )
 def test_emulator_refuses_what_hardware_refuses(blocks, threads, shared_bytes):
-    with emulated() as cuda, pytest.raises(RuntimeError, match="launch the probe: invalid"):
-        cuda.probe(HOPPER, blocks, threads, shared_bytes)
+    with (
+        emulated() as cuda,
+        pytest.raises(RuntimeError, match=r"probe: (invalid|too many)"),
+    ):
+        cuda.probe(HOPPER, blocks, threads, shared_bytes, blocks == 133)
 
 
 def test_emulated_shared_memory_starts_as_nan():
     with emulated() as cuda:
-        assert math.isnan(cuda.probe(HOPPER, 1, 1024, 48 * 1024))
+        assert math.isnan(cuda.probe(HOPPER, 1, 1024, 48 * 1024, False))

@@ -7,15 +7,14 @@ import subprocess
 import machine_code as sass
 import pytest
 from emulation import ROOT
-from launch_variants import KERNEL_COUNTS
+from launch_variants import KERNELS, NARROW_COUNTS, WIDE_COUNTS
 from native_builds import require
 
 from fastcl.ops import _extension
 
 NVCC = sass.SETUP["find_nvcc"]()
 BUILT = re.findall(r"\d+[af]?", getattr(_extension.cuda, "architectures", ""))
-ARCHITECTURES = sorted({"90", *BUILT})
-KERNELS = sum(KERNEL_COUNTS.values())
+ARCHITECTURES = sorted({"80", "90", *BUILT})
 
 pytestmark = [
     pytest.mark.deep,
@@ -29,22 +28,29 @@ def binaries(tmp_path_factory):
     """Files with the code for ARCHITECTURES: the installed module, if it holds them all."""
     for tool in ("cuobjdump", "nvdisasm"):
         require(tool, sass.tool_path())
-    if "90" in BUILT:
+    if {"80", "90"} <= {*BUILT}:
         return [_extension.module.__file__]
     folder = tmp_path_factory.mktemp("objects")
     targets = [f"-gencode=arch=compute_{code},code=sm_{code}" for code in ARCHITECTURES]
     flags = ["-std=c++17", "-O3", "-Werror=all-warnings", f"-I{ROOT / 'csrc'}", "-c"]
-    subprocess.run([NVCC, *flags, *targets, *ROOT.glob("csrc/cuda/*.cu")], cwd=folder, check=True)
+    for number, source in enumerate(ROOT.glob("csrc/cuda/**/*.cu")):
+        subprocess.run([NVCC, *flags, *targets, source, "-o", folder / f"{number}.o"], check=True)
     return list(folder.glob("*.o"))
 
 
 @pytest.fixture(scope="module")
-def recurrent(binaries):
-    """The instructions of each recurrent kernel, by name."""
+def kernels(binaries):
+    """The instructions of each kernel, by name."""
     kernels = sass.read_kernels(binaries)
     assert len(kernels) == KERNELS
+    return kernels
+
+
+@pytest.fixture(scope="module")
+def recurrent(kernels):
+    """Those of the narrow recurrent kernels."""
     kernels = {name: code for name, code in kernels.items() if re.match("lmn|lstm|score", name)}
-    assert len(kernels) == KERNELS - 6
+    assert len(kernels) == sum(NARROW_COUNTS.values()) - 6
     return kernels
 
 
@@ -90,24 +96,28 @@ def test_lmn_weights_stay_in_registers(recurrent, direction, width, share):
     assert sass.count(step, "LDG") <= 3
 
 
-@pytest.mark.parametrize(
-    ("rows", "is_resident", "share", "unaligned_share"),
-    [(1, True, 0.42, None), (4, True, 0.74, None), (1, False, 0.36, 0.18), (4, False, 0.66, 0.42)],
-)
-def test_products_are_unrolled_and_load_16_bytes_at_a_time(
-    recurrent, rows, is_resident, share, unaligned_share
-):
-    ending = f", {rows}, {str(is_resident).lower()}>"
-    names = [name for name in recurrent if "float" in name and name.endswith(ending)]
+@pytest.mark.parametrize(("rows", "share"), [(1, 0.42), (4, 0.74)])
+def test_products_are_unrolled_and_load_16_bytes_at_a_time(recurrent, rows, share):
+    names = [name for name in recurrent if "float" in name and name.endswith(f", {rows}>")]
     assert len(names) == 5
     for name in names:
         loops = sass.product_loops(recurrent[name])
         rounds = [loop for loop in loops if sass.multiply_adds(loop) == 4 * 4 * rows]
-        wide = [loop for loop in rounds if sass.count(loop, r"LD[GS].*\.128") >= 4]
-        wide = [loop for loop in wide if sass.count(loop, "LDG") == (0 if is_resident else 4)]
-        terms = 1 if name.startswith("lstm") else 3
-        assert (len(wide), len(rounds)) == (terms, terms if is_resident else 2 * terms), name
+        assert len(rounds) == (1 if name.startswith("lstm") else 3), name
         for loop in rounds:
-            least = share if loop in wide else unaligned_share
-            assert sass.multiply_adds(loop) / len(loop) >= least, name
+            assert (sass.count(loop, r"LDS.*\.128") >= 4, sass.count(loop, "LDG")) == (True, 0), (
+                name
+            )
+            assert sass.multiply_adds(loop) / len(loop) >= share, name
             assert sass.count(loop, "BRA") == 1, name
+
+
+def test_a_wide_step_has_two_barriers_and_tensor_cores_and_reads_no_weights(kernels):
+    wide = {name: code for name, code in kernels.items() if re.match("gather|scatter", name)}
+    assert len(wide) == sum(count - 1 for count in WIDE_COUNTS.values())
+    for name, code in wide.items():
+        step = min(sass.time_loops(code), key=len)
+        assert sass.barriers(step) == 2, name
+        assert sass.count(step, "HMMA") == sass.count(code, "HMMA") > 0, name
+        # The only vectors that it loads are the mail.
+        assert sass.count(step, r"LDG.*\.128") == sass.count(step, r"LDG.*\.128\.STRONG") > 0, name

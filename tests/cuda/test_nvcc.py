@@ -37,6 +37,6 @@ def test_unusable_architectures_are_named(wanted):
 
 @needs_cuda_build
 def test_without_a_gpu_it_imports_and_a_call_fails_cleanly():
-    code = "from fastcl.ops._extension import cuda; cuda.float32.lmn_serves(0, 1, 1)"
+    code = "from fastcl.ops._extension import cuda; cuda.float32.choose_lmn(0, 1, 1)"
     result = run_python(code, CUDA_VISIBLE_DEVICES="")
     assert "RuntimeError: CUDA failed to read the device's limits" in result.stderr

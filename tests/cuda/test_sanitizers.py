@@ -4,13 +4,13 @@ import sys
 
 import pytest
 from emulation import ROOT, build
-from launch_variants import KERNEL_COUNTS
+from launch_variants import KERNELS
 
 pytestmark = [pytest.mark.deep, pytest.mark.skipif(sys.platform != "linux", reason="needs setarch")]
 
 BARRIERS = [
     (path.name, number)
-    for path in sorted((ROOT / "csrc/cuda").iterdir())
+    for path in sorted((ROOT / "csrc/cuda").rglob("*.*"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if "__syncthreads()" in line
 ]
@@ -27,7 +27,7 @@ def run_driver(name, *arguments):
 def test_every_kernel_is_clean(name):
     result = run_driver(name)
     assert (result.returncode, result.stderr) == (0, "")
-    assert int(result.stdout) == sum(KERNEL_COUNTS.values())  # as many as nvcc compiles
+    assert int(result.stdout) == KERNELS  # as many as nvcc compiles
 
 
 @pytest.mark.parametrize(("file", "line"), BARRIERS)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_near, padded, ragged, strided
+from helpers import assert_near, instruction_set, instruction_sets, padded, ragged, strided
 from op_cases import assert_lmn_equals_reference, make_lmn_inputs, results_and_gradients
 
 import fastcl
@@ -11,14 +11,12 @@ from fastcl.ops import _lengths, lmn
 # Vectors have 2 to 16 lanes, panels 4 vectors, lone rows 12; tiles have 2, 3 or 6 rows; groups 48.
 SHAPES = [
     (1, 1, 1, 1, 1),
-    (1, 5, 2, 193, 97),
     (2, 3, 3, 7, 9),
     (3, 4, 1, 15, 17),
     (4, 9, 4, 16, 8),
     (5, 6, 2, 31, 33),
     (7, 5, 5, 64, 63),
     (13, 4, 3, 65, 48),
-    (14, 3, 2, 127, 129),
     (49, 3, 2, 5, 3),
     (97, 7, 2, 24, 40),
 ]
@@ -31,6 +29,14 @@ def test_equals_reference(kernel, dtype, shape, is_ragged):
     if is_ragged:
         inputs["x"], lengths = ragged(inputs["x"])
     assert_lmn_equals_reference(inputs, lengths)
+
+
+@pytest.mark.parametrize("name", instruction_sets())
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.parametrize("shape", [(1, 5, 2, 193, 97), (14, 3, 2, 127, 129)], ids=str)
+def test_wide_layers_on_a_cpu(name, dtype, shape, is_ragged):
+    with fastcl.backend("native"), instruction_set(name):
+        test_equals_reference("cpu", dtype, shape, is_ragged)
 
 
 def test_strided_inputs_and_gradients(kernel, dtype):

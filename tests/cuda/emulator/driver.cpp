@@ -8,7 +8,7 @@
 #include <random>
 #include <set>
 
-#include "cuda/kernels.h"
+#include "cuda/table.h"
 
 using namespace fastcl;
 
@@ -17,17 +17,16 @@ namespace {
 template <class T>
 class Arrays {
  public:
-  // Each array starts `offset` values past an aligned address.
-  explicit Arrays(Index offset = 0) : offset_(offset) {}
-
+  // Each array starts one value past an aligned address.
   T* operator()(Index count) {
-    std::vector<T>& array = arrays_.emplace_back(offset_ + count);
-    for (T& value : array) value = std::uniform_real_distribution<T>(-0.2, 0.2)(random_);
-    return array.data() + offset_;
+    std::vector<T>& array = arrays_.emplace_back(1 + count);
+    if constexpr (std::is_floating_point_v<T>) {
+      for (T& value : array) value = std::uniform_real_distribution<T>(-0.2, 0.2)(random_);
+    }
+    return array.data() + 1;
   }
 
  private:
-  Index offset_;
   std::minstd_rand random_;
   std::deque<std::vector<T>> arrays_;
 };
@@ -37,68 +36,93 @@ constexpr Index kSteps = 3;
 // Ragged, with one length too long and one too short.
 std::vector<Index> lengths_for(Index batch) {
   const Index pattern[] = {kSteps, 1, 99, 2, -1, kSteps};
-  return {pattern, pattern + batch};
+  std::vector<Index> lengths(batch);
+  for (Index b = 0; b < batch; ++b) lengths[b] = pattern[b % 6];
+  return lengths;
 }
 
-template <class T>
-void run_lmn(Index B, Index H, Index M, Index offset = 0) {
-  Arrays<T> make(offset);
+constexpr cuda::Target kTarget{emulator::kSmall, 0};
+
+// Takes the table's kernel.
+struct Chosen {
+  template <class Problem>
+  void operator()(const Problem& problem, Index) const {
+    cuda::run(problem, kTarget);
+  }
+};
+
+// Takes the wide kernel of this width, on a state so small that few of its blocks run.
+struct Forced {
+  template <class Problem>
+  void operator()(Problem problem, Index state_size) const {
+    const cuda::Limits limits(kTarget.device);
+    const cuda::Choice choice = cuda::Wide<Problem>::choose(limits, state_size, width);
+    std::vector<uint4> workspace(choice.workspace_bytes / sizeof(uint4));
+    problem.workspace = workspace.data();
+    cuda::Wide<Problem>::run(problem, width, limits, kTarget);
+  }
+
+  int width;
+};
+
+template <class T, class Run = Chosen>
+void run_lmn(Index B, Index H, Index M, Run run = {}) {
+  Arrays<T> make;
   const std::vector<Index> lengths = lengths_for(B);
-  const LmnProblem<T> problem{B,           kSteps,      H,          M, lengths.data(),
-                              make(H * M), make(H * M), make(M * M)};
+  const LmnProblem<T> problem{B,           kSteps,         H,
+                              M,           lengths.data(), make(H * M),
+                              make(H * M), make(M * M),    make((H + M) * (H + M + 1))};
   const auto steps_of = [&](Index width) { return make(B * kSteps * width); };
   const auto gradient = [&](Index width) {
     return Strided<T>{steps_of(width), kSteps * width, width, 1};
   };
-  const cuda::Target target{emulator::kSmall, 0};
-  cuda::run(LmnForward<T>{problem,
-                          {},
-                          nullptr,
-                          nullptr,
-                          make(M),
-                          make(B * M),
-                          steps_of(H),
-                          steps_of(M),
-                          make(B * M)},
-            target);
-  cuda::run(LmnBackward<T>{problem, steps_of(H), gradient(M), gradient(H), make(B * M), steps_of(H),
-                           steps_of(M), make(B * M)},
-            target);
+  run(LmnForward<T>{problem,
+                    {},
+                    nullptr,
+                    nullptr,
+                    make(M),
+                    make(B * M),
+                    steps_of(H),
+                    steps_of(M),
+                    make(B * M)},
+      H + M);
+  run(LmnBackward<T>{problem, steps_of(H), gradient(M), gradient(H), make(B * M), steps_of(H),
+                     steps_of(M), make(B * M)},
+      H + M);
 }
 
-template <class T>
-void run_lstm(Index B, Index H, Index offset = 0) {
-  Arrays<T> make(offset);
+template <class T, class Run = Chosen>
+void run_lstm(Index B, Index H, Run run = {}) {
+  Arrays<T> make;
   const std::vector<Index> lengths = lengths_for(B);
   const LstmProblem<T> problem{B, kSteps, H, lengths.data(), make(B * H)};
   const auto steps_of = [&](Index width) { return make(B * kSteps * width); };
-  const cuda::Target target{emulator::kSmall, 0};
-  cuda::run(LstmForward<T>{problem,
-                           {nullptr, 2},
-                           make((H + 3) * 4 * H),
-                           make(B * H),
-                           steps_of(H),
-                           make(B * H),
-                           make(B * H),
-                           steps_of(4 * H),
-                           steps_of(H)},
-            target);
-  cuda::run(LstmBackward<T>{problem,
-                            make(4 * H * H),
-                            steps_of(4 * H),
-                            steps_of(H),
-                            {steps_of(H), kSteps * H, H, 1},
-                            make(B * H),
-                            make(B * H),
-                            steps_of(4 * H),
-                            make(B * H),
-                            make(B * H)},
-            target);
+  run(LstmForward<T>{problem,
+                     {nullptr, 2},
+                     make((H + 3) * 4 * H),
+                     make(B * H),
+                     steps_of(H),
+                     make(B * H),
+                     make(B * H),
+                     steps_of(4 * H),
+                     steps_of(H)},
+      H);
+  run(LstmBackward<T>{problem,
+                      make(4 * H * H),
+                      steps_of(4 * H),
+                      steps_of(H),
+                      {steps_of(H), kSteps * H, H, 1},
+                      make(B * H),
+                      make(B * H),
+                      steps_of(4 * H),
+                      make(B * H),
+                      make(B * H)},
+      H);
 }
 
 template <class T>
-void run_scoring(Index B, Index D, Index widest, Index offset = 0) {
-  Arrays<T> make(offset);
+void run_scoring(Index B, Index D, Index widest) {
+  Arrays<T> make;
   const std::vector<Index> lengths = lengths_for(B);
   std::vector<Autoencoder<T>> list;
   for (const Index H : {widest, Index{3}}) {
@@ -106,7 +130,7 @@ void run_scoring(Index B, Index D, Index widest, Index offset = 0) {
   }
   cuda::run(
       Scoring<T>{B, kSteps, D, 2, lengths.data(), make(B * kSteps * D), list.data(), make(2 * B)},
-      cuda::Target{emulator::kSmall, 0});
+      kTarget);
 }
 
 template <class T>
@@ -123,28 +147,12 @@ void run_all(const std::string& file) {
   if (wants("lmn.cu")) {
     run_lmn<T>(2, 19, 32);  // in registers
     run_lmn<T>(1, 64, 33);
-    run_lmn<T>(1, 127, 128);
+    if (sizeof(T) == 4) run_lmn<T>(1, 127, 128);
   }
-  // Resident, then streamed: in 16-byte loads, from a misaligned address, and with a partial quad.
-  for (const Index batch : {1, 6}) {
-    if (wants("lmn.cu")) {
-      run_lmn<T>(batch, 130, 3);
-      run_lmn<T>(batch, 172, 40);
-      run_lmn<T>(batch, 172, 40, 1);
-      run_lmn<T>(batch, 171, 41);
-    }
-    if (wants("lstm.cu")) {
-      run_lstm<T>(batch, 17);
-      run_lstm<T>(batch, 60);
-      run_lstm<T>(batch, 60, 1);
-      run_lstm<T>(batch, 67);
-    }
-    if (wants("scoring.cu")) {
-      run_scoring<T>(batch, 5, 17);
-      run_scoring<T>(batch, 4, 60);
-      run_scoring<T>(batch, 4, 60, 1);
-      run_scoring<T>(batch, 3, 67);
-    }
+  for (const Index batch : {1, 6}) {  // in shared memory
+    if (wants("lmn.cu")) run_lmn<T>(batch, 130, 3);
+    if (wants("lstm.cu")) run_lstm<T>(batch, 17);
+    if (wants("scoring.cu")) run_scoring<T>(batch, 5, 17);
   }
   if (wants("scoring.cu")) run_scoring<T>(1, 1027, 2);  // more quads than threads
   if (wants("projection.cu")) {
@@ -154,6 +162,12 @@ void run_all(const std::string& file) {
   }
 }
 
+template <class T, class... Lstm, class... Lmn>
+void run_wide(cuda::Tiles<Lstm...>, cuda::Tiles<Lmn...>) {
+  (run_lstm<T>(3, Lstm::kUnits + 1, Forced{Lstm::kWidth}), ...);
+  (run_lmn<T>(3, Lmn::kUnits - 2, 5, Forced{Lmn::kWidth}), ...);
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -161,6 +175,13 @@ int main(int count, char** arguments) {
   if (count == 3) emulator::remove_barrier(file, std::stoi(arguments[2]));
   run_all<float>(file);
   run_all<double>(file);
+  if (file.empty() || file == "kernels.cuh") {
+    emulator::skip_products();
+    run_lstm<float>(9, 33, Forced{128});  // two groups, of which one has a single row
+    run_wide<float>(cuda::LstmTiles<float>{}, cuda::LmnTiles{});
+    run_wide<Float16>(cuda::LstmTiles<Float16>{}, cuda::LmnTiles{});
+    run_wide<BFloat16>(cuda::LstmTiles<BFloat16>{}, cuda::LmnTiles{});
+  }
   std::set<std::uintptr_t> kernels;
   for (const emulator::Launch& launch : emulator::take_launches()) kernels.insert(launch.kernel);
   std::printf("%zu\n", kernels.size());

@@ -1,9 +1,7 @@
 #include <cuda_runtime.h>
-#include <sanitizer/asan_interface.h>
 
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <string_view>
@@ -13,20 +11,21 @@
 
 constinit thread_local uint3 threadIdx{}, blockIdx{}, blockDim{};
 
-namespace fastcl::cuda {
-alignas(32) unsigned char shared_memory[228 * 1024];
-}
-
 namespace emulator {
 namespace {
 
-constexpr int kKiB = 1024, kMiB = 1024 * kKiB;
+constexpr int kKiB = 1024;
 
-// In the order of cudaDeviceAttr.
-constexpr int kLimits[kDeviceCount][5] = {
-    {2, 256, 8 * kKiB, 56 * kKiB, 4 * kMiB},    {3, 64, 2 * kKiB, 6 * kKiB, 64 * kKiB},
-    {40, 1024, 48 * kKiB, 64 * kKiB, 4 * kMiB}, {132, 1024, 48 * kKiB, 227 * kKiB, 50 * kMiB},
-    {2, 256, 8 * kKiB, 56 * kKiB, 4 * kMiB},
+struct Gpu {
+  int limits[5];  // in the order of cudaDeviceAttr
+  int architecture, blocks_per_processor;
+};
+
+constexpr Gpu kGpus[kDeviceCount] = {
+    {{2, 256, 48 * kKiB, 227 * kKiB, 1}, 80, 8},    {{3, 64, 2 * kKiB, 6 * kKiB, 0}, 80, 1},
+    {{40, 1024, 48 * kKiB, 64 * kKiB, 1}, 75, 1},   {{108, 1024, 48 * kKiB, 163 * kKiB, 1}, 80, 1},
+    {{132, 1024, 48 * kKiB, 227 * kKiB, 1}, 90, 1}, {{2, 256, 48 * kKiB, 227 * kKiB, 1}, 80, 8},
+    {{132, 1024, 48 * kKiB, 227 * kKiB, 1}, 75, 1},
 };
 
 std::mutex one_at_a_time;
@@ -37,19 +36,11 @@ std::string removed_file;
 int removed_line = 0;
 thread_local int current_device = 0;
 
-// Shuffles alternate between two arrays, so that each needs only one barrier.
-double shuffled[2][kMostThreads];
-unsigned shuffles[kMostThreads];
-
-// Only the bytes asked for exist, and they start as NaN.
-void reset_shared_memory(std::size_t bytes) {
-  auto& memory = fastcl::cuda::shared_memory;
-  ASAN_UNPOISON_MEMORY_REGION(memory, sizeof memory);
-  std::memset(memory, 0xff, bytes);
-  ASAN_POISON_MEMORY_REGION(memory + bytes, sizeof memory - bytes);
-}
+std::vector<Block> blocks;  // those that run at once
 
 }  // namespace
+
+Block& own_block() { return blocks[blockIdx.x % blocks.size()]; }
 
 std::vector<Launch> take_launches() {
   const std::lock_guard lock(one_at_a_time);
@@ -63,8 +54,15 @@ void remove_barrier(const std::string& file, int line) {
   removed_line = line;
 }
 
+cudaError_t read_architecture(int* version) {
+  *version = kGpus[current_device].architecture;
+  return current_device == kWithoutKernelImage ? cudaErrorNoKernelImageForDevice : cudaSuccess;
+}
+
+int resident_blocks_per_processor() { return kGpus[current_device].blocks_per_processor; }
+
 cudaError_t allow_shared_bytes(std::uintptr_t kernel, int bytes) {
-  if (bytes > kLimits[current_device][cudaDevAttrMaxSharedMemoryPerBlockOptin]) {
+  if (bytes > kGpus[current_device].limits[cudaDevAttrMaxSharedMemoryPerBlockOptin]) {
     return cudaErrorInvalidValue;
   }
   const std::lock_guard lock(one_at_a_time);
@@ -75,7 +73,7 @@ cudaError_t allow_shared_bytes(std::uintptr_t kernel, int bytes) {
 cudaError_t launch(const cudaLaunchConfig_t& config, std::uintptr_t kernel,
                    const std::function<void()>& body) {
   const std::lock_guard lock(one_at_a_time);
-  const int* limits = kLimits[current_device];
+  const int* limits = kGpus[current_device].limits;
   const dim3 grid = config.gridDim, team = config.blockDim;
   const auto allowed = allowed_bytes.find({current_device, kernel});
   const std::size_t shared_limit =
@@ -90,20 +88,29 @@ cudaError_t launch(const cudaLaunchConfig_t& config, std::uintptr_t kernel,
     return cudaErrorInvalidConfiguration;  // Hardware has them; the emulator does not.
   }
   if (config.dynamicSmemBytes > shared_limit) return cudaErrorInvalidValue;
+  const bool is_cooperative = config.numAttrs == 1 &&
+                              config.attrs->id == cudaLaunchAttributeCooperative &&
+                              config.attrs->val.cooperative;
+  const unsigned resident =
+      limits[cudaDevAttrMultiProcessorCount] * resident_blocks_per_processor();
+  if (is_cooperative && grid.x > resident) return cudaErrorCooperativeLaunchTooLarge;
 
   launches.push_back({kernel, reinterpret_cast<std::uintptr_t>(config.stream), current_device,
-                      grid.x, team.x, config.dynamicSmemBytes});
-  const auto prepare = [&] {
-    reset_shared_memory(config.dynamicSmemBytes);
-    std::memset(shuffles, 0, sizeof shuffles);
-  };
-  if (!is_dry_run) run_grid(grid.x, team.x, prepare, body);
+                      grid.x, team.x, config.dynamicSmemBytes, is_cooperative});
+  const unsigned at_once = is_cooperative ? grid.x : 1;
+  const auto prepare = [&] { blocks.assign(at_once, Block(team.x, config.dynamicSmemBytes)); };
+  if (!is_dry_run) run_grid(grid.x, at_once, team.x, prepare, body);
   return cudaSuccess;
 }
 
 }  // namespace emulator
 
 using namespace emulator;
+
+namespace fastcl::cuda {
+unsigned char (*shared_memory_of_block())
+    [] { return reinterpret_cast<unsigned char (*)[]>(own_block().shared.data()); }
+}  // namespace fastcl::cuda
 
 void __syncthreads(const char* file, int line) {
   if (line == removed_line && std::string_view(file).ends_with(removed_file)) return;
@@ -117,18 +124,21 @@ double __shfl_xor_sync(unsigned mask, double value, int lane_mask) {
     std::fputs("the emulator shuffles only whole warps\n", stderr);
     std::abort();
   }
-  double* values = shuffled[shuffles[threadIdx.x]++ % 2];
-  values[threadIdx.x] = value;
+  double* values = own_block().next_exchange().shuffled;
+  values[threadIdx.x % kWarp] = value;
   wait_for_warp();
-  return values[threadIdx.x ^ lane_mask];
+  return values[threadIdx.x % kWarp ^ lane_mask];
 }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 const char* cudaGetErrorString(cudaError_t error) {
-  constexpr const char* kNames[] = {"no error", "invalid argument",
-                                    "invalid configuration argument", "invalid device ordinal",
-                                    "no kernel image is available for execution on the device"};
+  constexpr const char* kNames[] = {"no error",
+                                    "invalid argument",
+                                    "invalid configuration argument",
+                                    "invalid device ordinal",
+                                    "no kernel image is available for execution on the device",
+                                    "too many blocks in cooperative launch"};
   return kNames[error];
 }
 
@@ -140,6 +150,6 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) {
   if (device < 0 || device >= kDeviceCount) return cudaErrorInvalidDevice;
-  *value = kLimits[device][name];
+  *value = kGpus[device].limits[name];
   return cudaSuccess;
 }
