@@ -38,6 +38,7 @@ class _Device(backend_registration._DummyBackendModule):
 
     def __init__(self):
         self.generator, self.has_float64, self.waits = torch.Generator(), True, None
+        self.launches = 0
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
@@ -122,6 +123,7 @@ def _run(op, args, kwargs):
         data, batch_sizes = op(args[0].on_host, *args[1:])
         return OnDevice(data), batch_sizes
     _check(op, args, kwargs, is_leaving)
+    _device.launches += not (op.is_view or "empty" in name)
 
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
     owners = {id(_unwrapped(tensor)): tensor for tensor in tensors if op._schema.is_mutable}
@@ -210,3 +212,10 @@ def counting_waits():
     """Yields a list, which gains the place in fastcl of each wait."""
     with mock.patch.object(_device, "waits", []) as waits:
         yield waits
+
+
+def launches_of(call):
+    """How many operations `call` runs on the device, but for views and allocations."""
+    before = _device.launches
+    call()
+    return _device.launches - before

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from fastcl._foreach import for_pairs
 from fastcl._precision import HALVES
 
 
@@ -47,36 +48,42 @@ class FlatLayout:
 
     @torch.no_grad()
     def _fill(self, vector: Tensor, grads: Sequence[Tensor | None], add: bool = False) -> None:
-        for target, grad in zip(self._views(vector), grads, strict=True):
-            if grad is not None and add:
-                target += grad.to_dense().to(self.device)
-            elif grad is not None:
-                target.copy_(grad.to_dense() if grad.is_sparse else grad)
-            elif not add:
-                target.zero_()
+        pairs = list(zip(self._views(vector), grads, strict=True))
+        present = [(target, grad.to_dense()) for target, grad in pairs if grad is not None]
+        if add:
+            for_pairs(torch._foreach_add_, ((own, grad.to(self.device)) for own, grad in present))
+            return
+        if len(present) < len(pairs):
+            torch._foreach_zero_([target for target, grad in pairs if grad is None])
+        for_pairs(torch._foreach_copy_, present)
 
     @torch.no_grad()
     def assign(self, vector: Tensor, condition: Tensor | None = None) -> bool:
         """Makes `vector` the gradient, unless `condition` is false. It reads the device once."""
-        pairs = list(zip(self.parameters, self._views(vector), strict=True))
+        views = self._views(vector)
         # Even a zero gradient would let momentum and weight decay move an idle parameter.
-        flags = [values.any() for parameter, values in pairs if parameter.grad is None]
-        flags += [] if condition is None else [condition]
-        answers = torch.stack(flags).tolist() if flags else []
+        idle = [own for p, own in zip(self.parameters, views, strict=True) if p.grad is None]
+        flags = [torch.stack(torch._foreach_norm(idle, 1)) != 0] if idle else []
+        flags += [] if condition is None else [condition[None]]
+        answers = torch.cat(flags).tolist() if flags else []
         if condition is not None and not answers.pop():
             return False
-        is_reached = iter(answers)
-        for parameter, values in pairs:
-            if parameter.dtype in HALVES:
-                limit = torch.finfo(parameter.dtype).max
-                values = values.clamp(-limit, limit)
+        within_range = {
+            dtype: self._views(vector.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))
+            for dtype in {parameter.dtype for parameter in self.parameters} & {*HALVES}
+        }
+        is_reached, pairs = iter(answers), []
+        for index, parameter in enumerate(self.parameters):
+            values = within_range.get(parameter.dtype, views)[index]
             if parameter.grad is None:
-                if next(is_reached):
-                    parameter.grad = torch.empty_like(parameter).copy_(values)
-            elif parameter.grad.is_sparse:
+                if not next(is_reached):
+                    continue
+                parameter.grad = torch.empty_like(parameter)
+            if parameter.grad.is_sparse:
                 parameter.grad = values.to(parameter).to_sparse(parameter.grad.sparse_dim())
             else:
-                parameter.grad.copy_(values)
+                pairs.append((parameter.grad, values))
+        for_pairs(torch._foreach_copy_, pairs)
         return True
 
     def _views(self, vector: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._precision import HALVES
+from fastcl._precision import at_least_float32
 
 ByName = dict[str, Tensor]
 
@@ -18,7 +18,7 @@ def fits_within(old: Sequence[int], new: Sequence[int]) -> bool:
 
 def wide_dtype(parameter: Tensor) -> torch.dtype:
     """Importances and small changes vanish in half precision."""
-    return torch.float32 if parameter.dtype in HALVES else parameter.dtype
+    return at_least_float32(parameter.dtype)
 
 
 def copy_of(parameter: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastcl._batches import Batch
 from fastcl._checks import checked_non_negative, checked_positive
+from fastcl._foreach import copies
 from fastcl._model import outside_inference_mode
 from fastcl.ops._pull import Term, pull
 from fastcl.strategies._gradients import require_gradients
@@ -93,13 +94,16 @@ class SI(Strategy):
             pull(terms, terms[0].anchor.new_zeros(()), 2 * self.strength)
 
     def _open(self, parameters: ByName) -> None:
+        moving, grads = {}, []
         for name, parameter in parameters.items():
             if parameter.requires_grad and parameter.grad is not None:
                 start = self._start.get(name)
                 start = copy_of(parameter) if start is None else start
                 self._start[name] = following(name, start, parameter, from_current=True)
-                grad = copy_of(parameter.grad.to_dense())
-                self._open_step.append((name, parameter, grad, copy_of(parameter)))
+                moving[name] = parameter
+                grads.append(parameter.grad.to_dense())
+        before = copies([*moving.values()])
+        self._open_step = [*zip(moving, moving.values(), copies(grads), before, strict=True)]
 
     @outside_inference_mode()
     @torch.no_grad()

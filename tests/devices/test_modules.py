@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
-from helpers import assert_near, assert_same_weights, reloaded
+from helpers import assert_near, assert_same_weights, reloaded, small_gate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastcl.data import Scaling
-from fastcl.nn import GIM, KAF, MultiHeadClassifier, RidgeHead, TaskMask
+from fastcl.nn import GIM, KAF, MultiHeadClassifier, RidgeHead, TaskMask, _by_length
 from fastcl.ops import gem_project
 from fastcl.ops._projection import project_reference
 
@@ -31,7 +31,7 @@ def step(gim, x, lengths, y):
 @GIMS
 @pytest.mark.parametrize("is_default", [False, True])
 def test_gim_equals_the_cpu(request, device, cell, gate, is_default):
-    expected = GIM(3, 5, cell, gate, gate_features=100, orthogonality=0.1)
+    expected = GIM(3, 5, cell, **small_gate(gate, 100), orthogonality=0.1 * (cell == "lmn"))
     gim, batches = copy.deepcopy(expected).to(device), [make_batch(0), make_batch(1)]
     if is_default:
         request.getfixturevalue("as_default")
@@ -63,7 +63,7 @@ def test_gim_equals_the_cpu(request, device, cell, gate, is_default):
 
 @GIMS
 def test_a_gim_step_never_waits(device, waits, cell, gate):
-    gim = GIM(3, 5, cell, gate, gate_features=100, orthogonality=0.1).to(device)
+    gim = GIM(3, 5, cell, **small_gate(gate, 100), orthogonality=0.1 * (cell == "lmn")).to(device)
     for task in range(3):
         x, lengths, y = make_batch(task)
         gim.add_task([2 * task, 2 * task + 1])
@@ -72,6 +72,17 @@ def test_a_gim_step_never_waits(device, waits, cell, gate):
     step(gim, x, lengths, y)
     with waits() as places:
         step(gim, x, lengths, y)
+    assert places == []
+
+
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_nor_does_one_on_many_frames(device, waits, monkeypatch, has_lengths):
+    monkeypatch.setattr(_by_length, "_FRAMES_AT_ONCE", 20)
+    gim, (x, lengths, y) = GIM(3, 5).to(device), (own.to(device) for own in make_batch(0))
+    gim.add_task([0, 1])
+    step(gim, x, lengths, y)
+    with waits() as places:
+        step(gim, x, lengths if has_lengths else None, y)
     assert places == []
 
 

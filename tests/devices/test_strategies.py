@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from fastcl._batches import leaves, map_leaves
 from fastcl.metrics import evaluate
 from fastcl.nn import TaskMask
+from fastcl.strategies import EWC, SI
+from fastcl.strategies._gradients import FlatLayout
 
 LOOSE = 1e-3
 
@@ -155,6 +157,36 @@ def test_a_step_waits_at_most_once(device, waits, name, kind):
     with waits() as places:
         train(strategy, [batch] * 3)
     assert len(places) <= 3, places
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["ewc", "si", "gem's copies"])
+def test_launches_do_not_grow_with_the_parameters(request, name, dtype):
+    if not request.config.getoption("simulate"):
+        pytest.skip("only the simulated device counts launches")
+    from simulated_device import launches_of, posing_as
+
+    def count(layers, device):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers))).to(device, dtype)
+        batch, parameters = (
+            (torch.randn(8, 4).to(device, dtype), torch.arange(8).to(device) % 4),
+            [*model.parameters()],
+        )
+        strategy = (EWC if name == "ewc" else SI)(model)
+        learn(strategy, [[batch]])
+        train(strategy, [batch])
+        layout = FlatLayout(parameters)
+        calls = {
+            "ewc": lambda: torch.autograd.grad(
+                strategy.penalty(batch), parameters, allow_unused=True
+            ),
+            "si": lambda: (strategy.penalty(batch), strategy.before_step(), strategy.after_step()),
+            "gem's copies": lambda: layout.assign(layout.current()),
+        }
+        return launches_of(calls[name])
+
+    with posing_as("cuda without kernels") as device:
+        assert 0 < count(2, device) == count(8, device)
 
 
 @pytest.mark.parametrize("name", METHODS)
