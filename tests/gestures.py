@@ -6,12 +6,13 @@ import numpy as np
 
 from fastcl.estimators import SequenceClassifier
 
-SMALL = partial(SequenceClassifier, features=150, hidden_size=8, steps=60, random_state=0)
+SMALL = partial(SequenceClassifier, features=150, random_state=0)
+_GIM = partial(SequenceClassifier, hidden_size=8, steps=60, random_state=0)
 CLASSIFIERS = {
     "analytic": SMALL,
-    "gim-lmn": partial(SMALL, "gim-lmn"),
-    "gim-lstm": partial(SMALL, "gim-lstm"),
-    "gim-lmn, analytic gate": partial(SMALL, "gim-lmn", gate="analytic"),
+    "gim-lmn": partial(_GIM, "gim-lmn", gate="autoencoder"),
+    "gim-lstm": partial(_GIM, "gim-lstm", gate="autoencoder"),
+    "gim-lmn, analytic gate": partial(_GIM, "gim-lmn", features=150),
 }
 LEVELS = {"wave": (0, 0), "007": (0, 3), "NA": (3, 0), "=1+1": (3, 3), "café": (-3, 0)}
 

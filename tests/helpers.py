@@ -10,7 +10,7 @@ import torch
 
 from fastcl.ops import _extension
 
-TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12}
+TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def assert_near(actual, expected, tolerance=None):
@@ -20,6 +20,18 @@ def assert_near(actual, expected, tolerance=None):
     torch.testing.assert_close(
         actual.cpu().double(), expected.cpu().double(), rtol=0, atol=tolerance * scale
     )
+
+
+def tf32(is_allowed):
+    """Sets cuDNN's switch, which the wide CUDA kernel follows in float32."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=is_allowed)
+
+
+def small_gate(gate, features, size=None):
+    """The arguments for this gate, without those that it would refuse."""
+    if gate == "analytic":
+        return {"gate": gate, "gate_features": features}
+    return {"gate": gate} | ({"gate_size": size} if size else {})
 
 
 def assert_same_weights(first, second, tolerance=1e-4):

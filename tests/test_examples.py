@@ -35,6 +35,10 @@ def test_mixed_precision():
     assert figures("mixed_precision.py")[0] > 0.95
 
 
+def test_cuda_graph():
+    assert figures("cuda_graph.py")[0] > 0.95
+
+
 def test_lightning_trainer():
     assert figures("lightning_trainer.py")[0] > 0.95
 

@@ -10,7 +10,7 @@ import numpy as np
 import op_cases
 import pytest
 import torch
-from helpers import assert_near, run_python
+from helpers import assert_near, run_python, small_gate
 from strategy_cases import METHODS, learn, make_model, make_task, same_bits
 
 import fastcl
@@ -108,7 +108,7 @@ def test_a_hundred_thousand_steps():
 @pytest.mark.parametrize("gate", ["autoencoder", "analytic"])
 def test_gim_with_a_hundred_tasks(gate):
     def make():
-        return GIM(2, 2, gate=gate, gate_size=8, gate_features=200)
+        return GIM(2, 2, **small_gate(gate, 200, 8))
 
     gim, fresh, x = make(), make(), torch.randn(100, 6, 2)
     for task in range(100):

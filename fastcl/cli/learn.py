@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, help="The model's file, which is created or updated in place.")
     add("file", type=Path, nargs="?", help="Labelled sequences: .csv, .tsv, .txt, .ts or .npz.")
     add("--method", choices=(*METHODS, "features"), help="A new model's method. Default: analytic.")
-    add("--gate", choices=GATES, help="A new GIM's gate. Default: autoencoder.")
+    add("--gate", choices=GATES, help="A new GIM's gate. Default: analytic.")
     add("--seed", type=int, metavar="N", help="A new model's seed. Default: 0.")
     add(
         "--forget", action="append", default=[], metavar="LABEL", help="Stop predicting this label."
@@ -75,9 +75,13 @@ def execute(
     print(*recalls, f"Saved {model}, which knows {len(classifier.classes_):,} classes.", sep="\n")
 
 
-def _new(method: str | None, gate: str | None, seed: int | None) -> Any:
+def _check_gate(gate: str | None, method: str | None) -> None:
     if gate and not (method or "").startswith("gim"):
         raise SettingError("--gate applies to the methods gim-lmn and gim-lstm")
+
+
+def _new(method: str | None, gate: str | None, seed: int | None) -> Any:
+    _check_gate(gate, method)
     if method == "features":
         return FeatureClassifier(random_state=seed or 0)
     classifier = SequenceClassifier(method or "analytic", random_state=seed or 0)
@@ -87,6 +91,7 @@ def _new(method: str | None, gate: str | None, seed: int | None) -> Any:
 def _opened(model: Path, method: str | None, gate: str | None, seed: int | None) -> Any:
     classifier = load(model)
     own = {"method": "features"} | classifier.get_params()
+    _check_gate(gate, own["method"])
     for flag, name, value in (
         ("method", "method", method),
         ("gate", "gate", gate),

@@ -45,11 +45,13 @@ class SequenceClassifier(Classifier):
         channels_first: Whether `X` is `[N, D, T]`, or a list of `[D, T]`.
         features: The random features of `"analytic"`, or of GIM's analytic gate. The model grows
             with their square, to 33 MB by default.
-        gate: GIM's gate, `"autoencoder"` or `"analytic"`.
+        gate: GIM's gate: `"analytic"`, or the paper's `"autoencoder"`, which routes worse.
         hidden_size: The units of each of GIM's experts.
         steps: GIM's optimizer steps on each call. By default they follow the data's size.
         random_state: Seeds the random features and the training.
         verbose: Whether to show a progress bar.
+
+    An argument that would do nothing with the others is refused when the classifier learns.
 
     Attributes:
         classes_: The labels that it predicts, sorted.
@@ -75,7 +77,7 @@ class SequenceClassifier(Classifier):
         *,
         channels_first: bool = False,
         features: int = TrainingRecipe.gate_features,
-        gate: str = TrainingRecipe.gate,
+        gate: str = "analytic",
         hidden_size: int = TrainingRecipe.hidden_size,
         steps: int | None = None,
         random_state: Any = None,
@@ -119,18 +121,38 @@ class SequenceClassifier(Classifier):
         return sorted(range(len(names)), key=lambda index: names[index].casefold())
 
     def _with(self, samples: Sequences, y: Any, known: Knowledge | None) -> Knowledge:
+        check_choice("method", self.method, METHODS)
+        recipe = self._recipe()
+        for name, learned in _built_with(known.model).items() if known else ():
+            if (wanted := getattr(self, name)) != learned:
+                raise ValueError(
+                    f"the model has the {name} {learned}, not {wanted}; fit starts afresh"
+                )
+        for name, default in self._idle_defaults().items():
+            if getattr(self, name) != default:
+                setting = 'gate="autoencoder"' if name == "features" else 'method="analytic"'
+                raise ValueError(f"{name} does nothing with {setting}; leave it out")
         if known is not None and isinstance(model := known.model, GimModel):
-            known = dataclasses.replace(
-                known, model=dataclasses.replace(model, recipe=self._recipe())
-            )
-        if known is not None and self.method != (learned := _method_of(known.model)):
-            raise ValueError(
-                f"the model has the method {learned}, not {self.method}; fit starts afresh"
-            )
+            known = dataclasses.replace(known, model=dataclasses.replace(model, recipe=recipe))
         return super()._with(samples, y, known)
 
+    def _idle_defaults(self) -> dict[str, Any]:
+        """The default of each argument that does nothing with the others."""
+        defaults = SequenceClassifier().get_params()
+        if self.method == "analytic":
+            return {name: defaults[name] for name in ("gate", "hidden_size", "steps")}
+        return {"features": defaults["features"]} if self.gate == "autoencoder" else {}
+
+    def _adopt(self, known: Knowledge) -> None:
+        super()._adopt(known)
+        vars(self).update(self._idle_defaults())  # A stored model may have had any values.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_knowledge" in state:
+            self._adopt(self._knowledge)
+
     def _start(self, samples: Sequences) -> Model:
-        check_choice("method", self.method, METHODS)
         recipe = self._recipe()
         if self.method == "analytic":
             return SequenceModel.fitted_to(samples, recipe.gate_features)
@@ -203,11 +225,14 @@ def _of_saved_model(saved: SavedModel) -> SequenceClassifier:
     known = Knowledge(
         model, np.array(saved.class_names), np.zeros(count, int), shown, 0, saved.longest
     )
-    parameters = {"gate": gim.gate.name, "hidden_size": gim.experts.hidden_size}
-    return SequenceClassifier._knowing(
-        known, method=_method_of(model), features=gim.gate_features, **parameters
-    )
+    return SequenceClassifier._knowing(known, **_built_with(model))
 
 
-def _method_of(model: Any) -> str:
-    return f"gim-{model.gim.experts.cell}" if isinstance(model, GimModel) else "analytic"
+def _built_with(model: Model) -> dict[str, Any]:
+    """The arguments of `SequenceClassifier` that a model keeps from its first call."""
+    if not isinstance(model, GimModel):
+        return {"method": "analytic"}
+    gim = model.gim
+    features = {"features": gim.gate_features} if gim.gate.name == "analytic" else {}
+    method, gate = f"gim-{gim.experts.cell}", gim.gate.name
+    return {"method": method, "gate": gate, "hidden_size": gim.experts.hidden_size, **features}

@@ -93,9 +93,7 @@ def _experts(g: Graph, steps: Steps, x: str, stack: Any) -> list[str]:
     for cell, head in zip(stack.cells, stack.heads, strict=True):
         inputs = g.Concat(x, *lateral, axis=2)
         if stack.cell == "lmn":
-            *lateral, last = lmn(
-                g, steps, inputs, cell.w_xh, cell.w_mh, cell.w_hm, cell.w_mm, cell.b_h, cell.b_m
-            )
+            *lateral, last = lmn(g, steps, inputs, *cell.weights())
         else:
             lateral = [lstm(g, steps, inputs, cell.weight)[0]]
             last = steps.last(lateral[0])

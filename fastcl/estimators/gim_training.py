@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from fastcl._checks import SettingError
 from fastcl.data import Sequences
-from fastcl.estimators.linear_memory import start_memory
+from fastcl.estimators.linear_memory import settle_memories, start_memory
 from fastcl.estimators.optimizer import (
     check_dropped_steps,
     make_optimizer,
@@ -19,20 +19,21 @@ from fastcl.estimators.optimizer import (
 )
 from fastcl.estimators.recipe import TrainingRecipe
 from fastcl.nn import GIM
+from fastcl.nn.gim import without_idle_arguments
 
 
 def make_gim(features: int, cell: str, recipe: TrainingRecipe) -> GIM:
     # The paper has 40 units for 4 features, and 200 for 128.
     gate_size = recipe.gate_size or min(max(2 * features, 40), 200)
-    return GIM(
-        features,
-        recipe.hidden_size,
-        cell,
-        recipe.gate,
-        gate_size=gate_size if recipe.gate == "autoencoder" else None,
-        gate_features=recipe.gate_features,
-        orthogonality=recipe.orthogonality,
-    )
+    arguments = {
+        "cell": cell,
+        "gate": recipe.gate,
+        "gate_size": gate_size if recipe.gate == "autoencoder" else None,
+        "gate_features": recipe.gate_features,
+        "orthogonality": recipe.orthogonality,
+        "stable_memory": recipe.stable_memory or cell != "lmn",
+    }
+    return GIM(features, recipe.hidden_size, **without_idle_arguments(arguments))
 
 
 def start_task(
@@ -81,4 +82,5 @@ def learn_task(
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     gim.zero_grad()
+    settle_memories(gim)
     gim.end_task(list(samples.bounded_batches(128)))

@@ -1,7 +1,7 @@
-"""Keeps an LMN's linear memory stable, on sequences of any length.
+"""How a recipe starts, paces and ends the training of an LMN's linear memory.
 
-Over T steps the memory is multiplied by `w_mm` T times, so a gain above 1 explodes at some length.
-It also sums T writes, so a change of its weights that suits 50 steps is far too large for 5,000.
+A memory sums T writes, so a change of its weights that suits 50 steps is far too large for 5,000.
+A recipe knows T, and makes up for it. It thus needs none of the caution with which `GIM` starts.
 """
 
 import torch
@@ -28,17 +28,18 @@ def start_memory(stack: ProgressiveRNN, recipe: TrainingRecipe, length: float) -
         cell.w_hm.mul_(time_step(recipe, length))
         if recipe.memory_start == "identity":
             nn.init.eye_(cell.w_mm)
+        elif cell.stable_memory:
+            nn.init.orthogonal_(cell.w_mm)
+        if cell.scales is not None:
+            cell.scales.fill_(1)
+
+
+def settle_memories(module: nn.Module) -> None:
+    """For after a task. Files then hold the very weights of the equations, which run soonest."""
+    for part in module.modules():
+        if isinstance(part, LMN):
+            part._take_paper_form()
 
 
 def learning_memories(module: nn.Module) -> list[LMN]:
     return [part for part in module.modules() if isinstance(part, LMN) and part.w_mm.requires_grad]
-
-
-@torch.no_grad()
-def limit_gain(cell: LMN) -> None:
-    """Lowers each singular value of `w_mm` that is above 1 to 1, and leaves the others."""
-    w = cell.w_mm.cpu().double()
-    if w.isfinite().all():
-        squares, directions = torch.linalg.eigh(w.T @ w)
-        excess = 1 - squares.clamp(min=1).rsqrt()
-        cell.w_mm.copy_(w - (w @ directions * excess) @ directions.T)

@@ -22,6 +22,7 @@ from fastcl.estimators.recipe import TrainingRecipe
 from fastcl.nn import GIM, AnalyticGate, RidgeHead, _convolutions
 from fastcl.nn._features import Features, calibrated, features_of
 from fastcl.nn.analytic import _joined
+from fastcl.nn.gim import without_idle_arguments
 
 OnProgress = Callable[[float], None]  # Receives the share of the work that is done.
 
@@ -200,7 +201,7 @@ class GimModel(Model):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        gim = GIM(**state["arguments"])
+        gim = GIM(**without_idle_arguments(state["arguments"]))
         gim.load_state_dict(state["state"])
         return cls(Scaling(**state["scaling"]), gim.eval(), TrainingRecipe(**state["recipe"]))
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastcl._checks import SettingError
-from fastcl.estimators.linear_memory import learning_memories, limit_gain, time_step
+from fastcl.estimators.linear_memory import learning_memories, time_step
 from fastcl.estimators.recipe import TrainingRecipe
 
 
 def make_optimizer(module: nn.Module, recipe: TrainingRecipe, length: float) -> Optimizer:
-    """Over the parameters that learn. Its `step` clips gradients, and keeps memories stable."""
+    """Over the parameters that learn. Its `step` clips gradients."""
     parameters = [value for value in module.parameters() if value.requires_grad]
     memories = learning_memories(module) if recipe.stable_memory else []
     slow = dict.fromkeys(p for cell in memories for p in (cell.w_hm, cell.w_mm, cell.b_m))
@@ -36,13 +36,8 @@ def make_optimizer(module: nn.Module, recipe: TrainingRecipe, length: float) -> 
         if not nn.utils.clip_grad_norm_(parameters, recipe.clip_norm).isfinite():
             optimizer.zero_grad()  # One exploding batch must not end a run.
 
-    def stabilise(*_: Any) -> None:
-        for cell in memories:
-            limit_gain(cell)
-
     if recipe.clip_norm:
         optimizer.register_step_pre_hook(clip)
-    optimizer.register_step_post_hook(stabilise)
     return optimizer
 
 

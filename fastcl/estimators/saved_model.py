@@ -1,5 +1,6 @@
 """A trained GIM together with its input scaling and its labels."""
 
+import copy
 import dataclasses
 import os
 import warnings
@@ -13,7 +14,9 @@ from torch import Tensor
 from fastcl._checks import one_line
 from fastcl.data import DataError, Scaling
 from fastcl.data.storage import load_tensors, save_tensors
+from fastcl.estimators.linear_memory import settle_memories
 from fastcl.nn import GIM
+from fastcl.nn.gim import without_idle_arguments
 
 MODEL_FORMAT = 2
 
@@ -59,9 +62,11 @@ class SavedModel:
         return self.scaling(x).to(self.gim.classes.device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        gim = copy.deepcopy(self.gim)
+        settle_memories(gim)
         content = {
-            "arguments": self.gim.arguments(),
-            "state": self.gim.state_dict(),
+            "arguments": gim.arguments(),
+            "state": gim.state_dict(),
             "scaling": dataclasses.asdict(self.scaling),
             "class_names": self.class_names,
             "longest": self.longest,
@@ -105,7 +110,7 @@ def saved_model_of(
     content: Mapping[str, Any], path: Path, device: str | torch.device
 ) -> SavedModel:
     try:
-        gim = GIM(**content["arguments"])
+        gim = GIM(**without_idle_arguments(content["arguments"]))
         gim.load_state_dict(content["state"])
         if max(gim.classes.tolist(), default=0) + 1 != len(content["class_names"]):
             raise ValueError("its classes and its labels differ in number")

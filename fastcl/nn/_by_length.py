@@ -18,6 +18,9 @@ def by_length(
     """`function(x, lengths, *others)`, all of which have a row per sample, as has the result."""
     if not is_eager() or x.shape[0] * x.shape[1] <= _FRAMES_AT_ONCE:
         return function(x, lengths, *others)
+    # In training the parts save only padding, which is not worth a wait for the device.
+    if torch.is_grad_enabled() and (lengths is None or not lengths.is_cpu):
+        return function(x, lengths, *others)
     given = torch.full((len(x),), x.shape[1], device="cpu") if lengths is None else lengths
     lengths = checked_lengths(given, x)
     assert lengths is not None

@@ -49,7 +49,7 @@ class GrowingModule(nn.Module):
         trial = self._empty_copy()
         from_the_start = {*trial.state_dict()}
         trial._grow_to(state)
-        name, grown = type(self).__name__, trial.state_dict()
+        name, grown = type(self).__name__, _required(trial)
         for key, value in grown.items():
             if key not in state or state[key].shape != value.shape:
                 found = list(state[key].shape) if key in state else "nothing"
@@ -57,13 +57,18 @@ class GrowingModule(nn.Module):
                     f"the state is from a {name} with other settings: "
                     f"{key} must have shape {list(value.shape)}, got {found}"
                 )
-        for key, value in self.state_dict().items():
+        for key, value in _required(self).items():
             is_of_a_task = key not in from_the_start
             if grown and is_of_a_task and (key not in grown or grown[key].shape != value.shape):
                 raise ValueError(
                     f"the state has fewer or other tasks than this {name} ({key} differs); "
                     f"load it into a fresh {name}"
                 )
+
+
+def _required(module: nn.Module) -> dict[str, Any]:
+    """Its state without what marks an LMN's form, since either form can load the other."""
+    return {k: v for k, v in module.state_dict().items() if not k.endswith(".scales")}
 
 
 def freeze(module: nn.Module) -> None:

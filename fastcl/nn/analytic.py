@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from fastcl._checks import check_per_sample, check_sequences, checked_count
 from fastcl._devices import kept_random_state
-from fastcl._precision import narrowed, without_autocast
+from fastcl._precision import cast, without_autocast
 from fastcl._ranks import Ranks
 from fastcl.nn import _convolutions, _gram, _reservoir
 from fastcl.nn._features import Features, calibrated, features_of, has_reservoir
@@ -134,13 +134,13 @@ class AnalyticGate(Gate, GrowingModule):
         firsts = (labels[:, None] == labels).int().argmax(1).to(scores.device)
         scores = _by_label(scores, firsts)
         errors = distances_to(scores, scores[:, firsts].amax(1, keepdim=True))[:, 0]
-        return narrowed(errors.masked_fill(errors.isnan(), math.inf), self._placement.dtype)
+        return cast(errors.masked_fill(errors.isnan(), math.inf), self._placement.dtype)
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The squared distance from the scores to the nearest ideal ones of each task, [B, N]."""
         scores = self.scores(x, lengths)
         best = torch.stack([part.amax(1) for part in scores.split(self.class_counts, 1)], 1)
-        return narrowed(distances_to(scores, best), self._placement.dtype)
+        return cast(distances_to(scores, best), self._placement.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, units={self.units}, features={self.features}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._checks import check_sequences, checked_count
-from fastcl._precision import narrowed, widened
+from fastcl._precision import cast, widened
 from fastcl.nn._by_length import by_length
 from fastcl.nn.lstm import initialise_lstm
 from fastcl.ops._lengths import checked_lengths, real_steps
@@ -68,7 +68,7 @@ class LSTMAutoencoder(nn.Module):
         output, lengths = self._reconstruct(x, lengths)
         if lengths is not None:
             output = torch.where(real_steps(lengths, x.shape[1]), output, 0)
-        return narrowed(output, self.encoder.dtype)
+        return cast(output, self.encoder.dtype)
 
     def loss(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The batch mean of each sample's mean squared error, for training."""
@@ -83,8 +83,7 @@ class LSTMAutoencoder(nn.Module):
         encoder, decoder, readout = self.weights()
         check_sequences(x, self.input_size, encoder)
         lengths = checked_lengths(lengths, x)
-        weights = widened(encoder), widened(decoder), widened(readout)
-        return reconstruct(widened(x), *weights, lengths), lengths
+        return widened(reconstruct(x, encoder, decoder, readout, lengths)), lengths
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"

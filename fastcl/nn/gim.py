@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fastcl._checks import (
@@ -18,15 +18,21 @@ from fastcl._checks import (
     tasks_in,
 )
 from fastcl._devices import sent
-from fastcl._precision import narrowed, widened
+from fastcl._precision import cast, widened
 from fastcl.nn._by_length import by_length
 from fastcl.nn._growing import GrowingModule
 from fastcl.nn.analytic import AnalyticGate
 from fastcl.nn.gate import AutoencoderGate, Gate
+from fastcl.nn.lmn import LMN
 from fastcl.nn.progressive import ProgressiveRNN
 from fastcl.ops._library import is_eager
 
 GATES = (AutoencoderGate.name, AnalyticGate.name)
+_GATE_FEATURES = 2000
+# How a stable LMN expert starts. A memory sums its writes, so over many steps it grows large, and
+# one step on the weights that read a memory can then saturate tanh for good. So an expert starts
+# forgetful, and those weights are scaled down, which also slows their learning.
+_FIRST_GAIN, _FEEDBACK_SCALE, _LATERAL_SCALE = 0.8, 1 / 2, 1 / 16
 
 
 class GIM(GrowingModule):
@@ -46,6 +52,8 @@ class GIM(GrowingModule):
             matters only to load a state of format 1, and is 128 by default.
         gate_features: Random features of the analytic gate.
         orthogonality: Weight of the newest LMN's `orthogonality_penalty` in the loss.
+        stable_memory: Keeps LMN experts from diverging, under any optimizer and at any length.
+            False gives the paper's form.
 
     Example:
         >>> gim, x, y = GIM(3, 8), torch.randn(4, 10, 3), torch.tensor([0, 1, 0, 1])
@@ -65,12 +73,15 @@ class GIM(GrowingModule):
         memory_size: int | None = None,
         gate_size: int | None = None,
         *,
-        gate_features: int = 2000,
+        gate_features: int = _GATE_FEATURES,
         orthogonality: float = 0.0,
+        stable_memory: bool = True,
     ) -> None:
         super().__init__()
         check_choice("gate", gate, GATES)
-        self.experts = ProgressiveRNN(input_size, hidden_size, cell, memory_size)
+        self.experts = ProgressiveRNN(
+            input_size, hidden_size, cell, memory_size, stable_memory=stable_memory
+        )
         if gate_size is None:
             gate_size = 128 if gate == "analytic" else hidden_size
         self.gate_size = checked_count("gate_size", gate_size)
@@ -81,6 +92,10 @@ class GIM(GrowingModule):
             else AutoencoderGate()
         )
         self.orthogonality = checked_non_negative("orthogonality", orthogonality)
+        if gate != "analytic" and self.gate_features != _GATE_FEATURES:
+            raise ValueError('gate_features applies to gate="analytic" alone')
+        if cell != "lmn" and self.orthogonality:
+            raise ValueError('orthogonality applies to cell="lmn" alone')
         self._labels: list[int] = []  # of every expert's outputs, as numbers that a tracer can read
 
     @property
@@ -100,7 +115,7 @@ class GIM(GrowingModule):
     def arguments(self) -> dict[str, Any]:
         """Plain values, such that `GIM(**arguments)` can load this model's `state_dict`."""
         experts = self.experts
-        return {
+        arguments = {
             "input_size": experts.input_size,
             "hidden_size": experts.hidden_size,
             "cell": experts.cell,
@@ -110,6 +125,7 @@ class GIM(GrowingModule):
             "gate_features": self.gate_features,
             "orthogonality": self.orthogonality,
         }
+        return without_idle_arguments(arguments)
 
     def add_task(self, classes: Iterable[int]) -> None:
         """Freezes everything so far, and adds an expert for these labels."""
@@ -238,7 +254,7 @@ class GIM(GrowingModule):
         result = joint.new_zeros(joint.shape[0], len({*self._labels})).index_add_(
             1, self._columns(), joint
         )
-        return narrowed(result, self._placement.dtype)
+        return cast(result, self._placement.dtype)
 
     def _log_odds(self, evidence: Tensor, outputs: list[Tensor]) -> Tensor:
         """Of each output of each expert."""
@@ -279,6 +295,11 @@ class GIM(GrowingModule):
         buffer = torch.tensor(labels, device=self._placement.device)
         self.gate.add_task(self.experts.input_size, self.gate_size, self._placement)
         self.experts.add_task(len(labels))
+        if isinstance(cell := self.experts.cells[-1], LMN) and cell.scales is not None:
+            with torch.no_grad():
+                nn.init.eye_(cell.w_mm).mul_(_FIRST_GAIN)
+                cell.scales[self.experts.input_size : cell.input_size] = _LATERAL_SCALE
+                cell.scales[cell.input_size :] = _FEEDBACK_SCALE
         self.register_buffer(f"classes_{self.task_count - 1}", buffer)
         self._labels = [*self._labels, *labels]
 
@@ -318,6 +339,12 @@ class GIM(GrowingModule):
         if all(key in state for key in keys):
             self._labels = [label for key in keys for label in state[key].tolist()]
         self.gate._grow_to({key.removeprefix("gate."): value for key, value in state.items()})
+
+
+def without_idle_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With the default for each that would do nothing. Stored models and recipes may set those."""
+    idle = {} if arguments["gate"] == "analytic" else {"gate_features": _GATE_FEATURES}
+    return {**arguments, **idle, **({} if arguments["cell"] == "lmn" else {"orthogonality": 0.0})}
 
 
 class _Relabelled:

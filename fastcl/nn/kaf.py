@@ -12,7 +12,7 @@ from fastcl._checks import (
     checked_integer,
     checked_positive,
 )
-from fastcl._precision import narrowed, widened, without_autocast
+from fastcl._precision import cast, widened, without_autocast
 from fastcl.ops._kaf import Basis, kaf
 
 
@@ -73,7 +73,7 @@ class KAF(nn.Module):
             )
         # A fitted alpha has large entries that cancel, which half precision cannot follow.
         with without_autocast(x.device):
-            return narrowed(kaf(widened(x), widened(self.alpha), self._basis(), self.dim), x.dtype)
+            return cast(kaf(widened(x), widened(self.alpha), self._basis(), self.dim), x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.units}, points={self.points}, kernel={self.kernel}"

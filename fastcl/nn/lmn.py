@@ -1,10 +1,13 @@
 """The Linear Memory Network."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from fastcl._checks import checked_count
 from fastcl._precision import widened, without_autocast
+from fastcl.nn._contraction import Contraction
 from fastcl.ops import lmn
 
 
@@ -19,6 +22,8 @@ class LMN(nn.Module):
         input_size: Features per step.
         hidden_size: Units of the tanh layer.
         memory_size: Units of the memory; `hidden_size` by default.
+        stable_memory: Keeps the memory from exploding, whatever an optimizer does to `w_mm`. The
+            equations then take `weights()`. A loaded state brings the form in which it was saved.
 
     Example:
         >>> memory, last = LMN(3, 8, 5)(torch.randn(2, 10, 3), lengths=torch.tensor([10, 4]))
@@ -26,7 +31,18 @@ class LMN(nn.Module):
         (torch.Size([2, 10, 5]), torch.Size([2, 5]))
     """
 
-    def __init__(self, input_size: int, hidden_size: int, memory_size: int | None = None) -> None:
+    # A factor on each column of `w_xh`, and then of `w_mh`. Only the stable form has them, so their
+    # presence tells a state's form.
+    scales: Tensor | None
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        memory_size: int | None = None,
+        *,
+        stable_memory: bool = False,
+    ) -> None:
         super().__init__()
         self.input_size = D = checked_count("input_size", input_size)
         self.hidden_size = H = checked_count("hidden_size", hidden_size)
@@ -39,7 +55,13 @@ class LMN(nn.Module):
         self.w_mm = nn.Parameter(torch.empty(M, M))
         self.b_h = nn.Parameter(torch.empty(H))
         self.b_m = nn.Parameter(torch.empty(M))
+        self.register_buffer("scales", torch.ones(D + M) if stable_memory else None)
+        self._contraction = Contraction()
         self.reset_parameters()
+
+    @property
+    def stable_memory(self) -> bool:
+        return self.scales is not None
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -62,8 +84,25 @@ class LMN(nn.Module):
         self, x: Tensor, lengths: Tensor | None = None, m0: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`memory`, `hidden` and `last`, as `fastcl.ops.lmn` returns them."""
-        weights = self.w_xh, self.w_mh, self.w_hm, self.w_mm, self.b_h, self.b_m
-        return lmn(x, *weights, m0=m0, lengths=lengths)
+        return lmn(x, *self.weights(), m0=m0, lengths=lengths)
+
+    def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """The six that `fastcl.ops.lmn` takes. In the paper's form they are the parameters."""
+        w_xh, w_mh, w_mm = self.w_xh, self.w_mh, self.w_mm
+        if (scales := self.scales) is not None:
+            # A copy, since DistributedDataParallel rewrites buffers that a graph may still need.
+            for_input, for_memory = scales.clone().split_with_sizes([self.input_size, len(w_mm)])
+            w_xh, w_mh, w_mm = w_xh * for_input, w_mh * for_memory, self._contraction(w_mm)
+        return w_xh, w_mh, self.w_hm, w_mm, self.b_h, self.b_m
+
+    @torch.no_grad()
+    def _take_paper_form(self) -> None:
+        """Makes `weights()` the parameters, for a layer that will learn no more."""
+        w_xh, w_mh, _, w_mm, _, _ = self.weights()
+        self.w_xh.copy_(w_xh)
+        self.w_mh.copy_(w_mh)
+        self.w_mm.copy_(w_mm)
+        self.scales, self._contraction = None, Contraction()
 
     def orthogonality_penalty(self) -> Tensor:
         """The squared Frobenius norm of `w_mm w_mm' - I`. The GIM paper weights it by 0.1."""
@@ -73,4 +112,18 @@ class LMN(nn.Module):
             return (w_mm @ w_mm.T - identity).square().sum()
 
     def extra_repr(self) -> str:
-        return f"{self.input_size}, {self.hidden_size}, memory_size={self.memory_size}"
+        form = ", stable_memory=True" if self.stable_memory else ""
+        return f"{self.input_size}, {self.hidden_size}, memory_size={self.memory_size}{form}"
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if (
+            f"{prefix}w_mm" in state_dict
+            and (f"{prefix}scales" in state_dict) != self.stable_memory
+        ):
+            width = self.input_size + self.memory_size
+            self.scales = None if self.stable_memory else self.w_mm.new_ones(width)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_contraction": Contraction()} | state)
+        self._buffers.setdefault("scales", None)  # Earlier releases pickled the paper's form.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._checks import check_sequences, checked_count
-from fastcl._precision import narrowed, widened, without_autocast
+from fastcl._precision import cast, without_autocast
 from fastcl.ops._lengths import checked_lengths
 from fastcl.ops._lstm import lstm
 
@@ -40,8 +40,8 @@ class LSTM(nn.Module):
         weight = self.weight
         check_sequences(x, self.input_size, weight)
         with without_autocast(x.device):
-            outputs, (last, _) = lstm(widened(x), widened(weight), checked_lengths(lengths, x))
-        return narrowed(outputs, weight.dtype), narrowed(last, weight.dtype)
+            outputs, (last, _) = lstm(x, weight, checked_lengths(lengths, x))
+        return cast(outputs, weight.dtype), cast(last, weight.dtype)
 
     def states(self, x: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What the next expert reads at each step, and then the final state, as in `LMN`."""

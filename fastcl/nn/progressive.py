@@ -32,6 +32,7 @@ class ProgressiveRNN(GrowingModule):
         hidden_size: Units of each module.
         cell: `"lmn"` or `"lstm"`.
         memory_size: Memory units of each LMN; `hidden_size` by default.
+        stable_memory: Keeps each LMN's memory from exploding. False gives the paper's form.
 
     Example:
         >>> stack = ProgressiveRNN(3, 8)
@@ -41,19 +42,29 @@ class ProgressiveRNN(GrowingModule):
         torch.Size([4, 2])
     """
 
+    stable_memory = True  # for the new modules of a stack that was pickled without it
+
     def __init__(
-        self, input_size: int, hidden_size: int, cell: str = "lmn", memory_size: int | None = None
+        self,
+        input_size: int,
+        hidden_size: int,
+        cell: str = "lmn",
+        memory_size: int | None = None,
+        *,
+        stable_memory: bool = True,
     ) -> None:
         super().__init__()
         check_choice("cell", cell, ("lmn", "lstm"))
         if cell == "lstm" and memory_size is not None:
             raise ValueError(f'memory_size must be None with cell="lstm", got {memory_size!r}')
+        if cell == "lstm" and not stable_memory:
+            raise ValueError('stable_memory=False applies to cell="lmn" alone')
         self.input_size = checked_count("input_size", input_size)
         self.hidden_size = checked_count("hidden_size", hidden_size)
         self.memory_size = (
             None if memory_size is None else checked_count("memory_size", memory_size)
         )
-        self.cell = cell
+        self.cell, self.stable_memory = cell, stable_memory
         self.cells = nn.ModuleList()
         self.heads = nn.ModuleList()
 
@@ -68,7 +79,9 @@ class ProgressiveRNN(GrowingModule):
         cell: nn.Module
         if self.cell == "lmn":
             width = self.memory_size or H
-            cell = LMN(D + width + H if self.cells else D, H, width)
+            cell = LMN(
+                D + width + H if self.cells else D, H, width, stable_memory=self.stable_memory
+            )
             # The input keeps its own scale, however many lateral features stand beside it.
             nn.init.uniform_(cell.w_xh[:, :D], -(D**-0.5), D**-0.5)
         else:

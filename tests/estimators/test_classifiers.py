@@ -185,16 +185,56 @@ def test_misuse_is_named_and_changes_nothing(misuse, cause):
     assert np.array_equal(classifier.predict_proba(X), before)
 
 
+def test_gim_takes_the_analytic_gate_by_default():
+    """These differ only in their rate, with any phase, which autoencoders hardly learn."""
+    random, rates = np.random.default_rng(0), np.tile([0.5, 0.8, 1.2, 1.7], 20)
+    X, y = np.sin(rates[:, None] * np.arange(60) + random.uniform(0, 7, (80, 1))), np.arange(80) % 4
+    classifier, is_new = SequenceClassifier("gim-lmn", steps=20, features=300), np.arange(80) >= 40
+    for task in (y < 2, y >= 2):
+        classifier.partial_fit(X[task & ~is_new], y[task & ~is_new])
+    assert classifier.score(X[is_new], y[is_new]) >= 0.95
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"gate": "autoencoder"},
+        {"hidden_size": 8},
+        {"steps": 5},
+        {"features": 9, "method": "gim-lmn", "gate": "autoencoder"},
+    ],
+    ids=str,
+)
+def test_an_argument_that_would_do_nothing_is_refused(arguments):
+    with pytest.raises(ValueError, match=f"^{next(iter(arguments))} does nothing with"):
+        SequenceClassifier(**arguments).fit(*gestures(KNOWN))
+
+
+@pytest.mark.parametrize("change", [{"gate": "autoencoder"}, {"hidden_size": 9}, {"features": 9}])
+def test_a_gim_refuses_another_shape_for_a_later_call(change):
+    classifier = SequenceClassifier("gim-lmn", steps=1, features=20).fit(*gestures(KNOWN))
+    with pytest.raises(ValueError, match=f"the model has the {next(iter(change))} "):
+        classifier.set_params(**change).partial_fit(*gestures(KNOWN))
+
+
+def test_a_pickle_with_arguments_that_did_nothing_learns_on():
+    classifier = SMALL().fit(*gestures(KNOWN)).set_params(gate="autoencoder", steps=5)
+    assert (
+        "café" in pickle.loads(pickle.dumps(classifier)).partial_fit(*gestures(["café"])).classes_
+    )
+
+
 @pytest.mark.parametrize("method", ["gim-lmn", "analytic"])
 def test_a_runs_model_answers_as_it_was_scored_and_learns_on(method, monkeypatch):
     monkeypatch.setattr("fastcl.experiments.report.render_page", lambda _: "")
     X, y = gestures(KNOWN, lengths=(6, 7))
     np.savez("a.npz", x_train=X, y_train=y, x_test=X, y_test=y)
-    results = run_experiment("a.npz", method, steps=60, gate_features=150, out="run")
+    settings = {"gate_features": 150} if method == "analytic" else {"steps": 60}
+    results = run_experiment("a.npz", method, out="run", **settings)
     classifier = load("run")
     assert isinstance(classifier, SequenceClassifier)
     assert (classifier.method, classifier.score(X, y)) == (method, results.mean(method))
-    classifier.set_params(steps=60).partial_fit(*gestures(["café"]))
+    classifier.set_params(steps=settings.get("steps")).partial_fit(*gestures(["café"]))
     assert classifier.score(*gestures(LEVELS, seed=5, lengths=(6, 7))) == 1
     if method == "analytic":
         with pytest.raises(DataError, match=r"open it with fastcl\.estimators\.load"):

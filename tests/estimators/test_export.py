@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 import torch
 from gestures import CLASSIFIERS, LEVELS, gestures, taught
-from helpers import run_python
+from helpers import run_python, small_gate
 from torch import nn
 from torch.export import Dim
 
+import fastcl
 from fastcl.estimators import FeatureClassifier, SequenceClassifier, load
 from fastcl.nn import GIM, LMN, LSTM
 
@@ -88,7 +89,7 @@ def test_vectors_agree_without_torch():
 
 
 def small_gim(cell, gate):
-    gim = GIM(3, 4, cell, gate, gate_size=4, gate_features=9)
+    gim = GIM(3, 4, cell, **small_gate(gate, 9))
     for classes in ([0, 1], [1, 2]):
         gim.add_task(classes)
         gim.end_task([(torch.randn(8, 5, 3), torch.tensor(4 * classes))])
@@ -124,3 +125,25 @@ def test_modules_pass_torch_export_inside_a_users_model(make, call):
     program = torch.export.export(model, example, dynamic_shapes=({0: free, 1: free}, {0: free}))
     other = torch.randn(3, 9, 2), torch.tensor([9, 2, 3])
     torch.testing.assert_close(program.module()(*other), model(*other))
+
+
+@pytest.mark.parametrize("name", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (lambda: LMN(3, 4), lambda lmn, *inputs: lmn(*inputs)[0].square().sum()),
+        (lambda: LSTM(3, 4), lambda lstm, *inputs: lstm(*inputs)[1].square().sum()),
+        (lambda: small_gim("lmn", "autoencoder"), lambda gim, x, n: gim(x, 0 * n + 1, n)),
+    ],
+    ids=["lmn", "lstm", "gim"],
+)
+def test_an_exported_program_has_the_models_gradients(make, call, name):
+    model, example = Around(make(), call), (torch.randn(4, 5, 2), torch.tensor([5, 2, 3, 1]))
+    with fastcl.backend(name):
+        exported = torch.export.export(model, example).module()
+    learning = [key for key, value in model.named_parameters() if value.requires_grad]
+    actual, expected = (
+        torch.autograd.grad(own(*example), [own.get_parameter(key) for key in learning])
+        for own in (exported, model)
+    )
+    torch.testing.assert_close(actual, expected)

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import assert_near
+from helpers import assert_near, small_gate
 
 from fastcl.cli import main
 from fastcl.data import Scaling, read_npz
@@ -56,12 +56,26 @@ def test_dropped_steps_are_counted_and_too_many_fail(monkeypatch):
 
 @pytest.mark.parametrize("gate", ["autoencoder", "analytic"])
 def test_a_model_trained_on_short_sequences_reads_long_ones(gate):
-    run_experiment(write_constants("a.npz", 40 * [8]), gate=gate, gate_features=200, out="run")
+    run_experiment(write_constants("a.npz", 40 * [8]), **small_gate(gate, 200), out="run")
     model, x = load_model("run"), torch.tensor(CORNERS)[:, None].repeat(1, 20_000, 1)
     assert max(torch.linalg.matrix_norm(c.w_mm, 2) for c in model.gim.experts.cells) < 1 + 1e-6
     assert model.gim.predict_proba(model.inputs(x)).isfinite().all()
     with pytest.warns(RuntimeWarning, match=r"4 sequences are over twice as long as .* 8 steps"):
         model.predict(x)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("gim-lmn", {"gate_size": 8, "gate": "analytic"}),
+        ("gim-lstm", {"gate_learning_rate": 0.1, "gate": "analytic"}),
+        ("gim-lmn", {"gate_features": 9}),
+        ("analytic", {"gate_weight_decay": 0.1}),
+    ],
+)
+def test_a_setting_of_the_other_gate_is_refused(method, settings):
+    with pytest.raises(SettingError, match=f"{next(iter(settings))} applies to the .* gate"):
+        run_experiment(write_constants("a.npz", 8 * [5]), method, **settings)
 
 
 def test_predict_invents_no_label_for_a_diverged_expert(capsys):
@@ -94,7 +108,7 @@ def test_rare_events_are_no_glitches():
 @pytest.mark.parametrize("gate", ["autoencoder", "analytic"])
 def test_gim_learns_beside_a_glitch(gate):
     path = write_constants("a.npz", 80 * [8], lambda frames: frames[3].fill(9.97e36))
-    assert run_experiment(path, steps=150, gate=gate, gate_features=200).mean("gim-lmn") == 1
+    assert run_experiment(path, steps=150, **small_gate(gate, 200)).mean("gim-lmn") == 1
 
 
 def test_later_tasks_have_no_part_in_the_scaling():
@@ -143,7 +157,7 @@ def test_scoring_runs_each_expert_about_once_on_each_task(frames_run, method):
 
 @pytest.mark.parametrize("gate", ["autoencoder", "analytic"])
 def test_kept_scores_are_those_of_predict(gate):
-    results = run_experiment("digits", steps=15, gate=gate, gate_features=100, out="run")
+    results = run_experiment("digits", steps=15, **small_gate(gate, 100), out="run")
     plan, gim = Plan("digits"), load_model("run").gim
     batches = [next(task.test.batches(999)) for task in plan.setup_of(plan.jobs[0]).stream.tasks]
     expected = [(gim.predict(x, n) == y).double().mean().item() for x, n, y in batches]

@@ -6,6 +6,7 @@ import data_files
 import numpy as np
 import pytest
 import torch
+from helpers import small_gate
 
 from fastcl.cli import main
 from fastcl.data import read_npz
@@ -21,7 +22,7 @@ def folder(tmp_path_factory, request):
     path = data_files.write_own_npz(folder / "own.npz", LABELS)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fastcl.experiments.report.render_page", lambda _: "")
-        results = run_experiment(path, steps=100, gate=request.param, gate_features=100, out=folder)
+        results = run_experiment(path, steps=100, **small_gate(request.param, 100), out=folder)
     assert results.runs[0].final_accuracy == 1
     return folder
 

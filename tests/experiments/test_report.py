@@ -78,7 +78,8 @@ def test_the_first_chart_ends_at_the_tables_accuracies(folder):
 
 @pytest.mark.parametrize("method", ["gim-lmn", "a-lmn", "analytic", "naive"])
 def test_class_confusion_agrees_with_the_accuracies(own_file, method):
-    settings = {"steps": 3, "gate_features": 100, "shuffle_classes": True}
+    settings = {"steps": 3, "shuffle_classes": True}
+    settings |= {"gate_features": 100} if method == "analytic" else {}
     (run,) = run_experiment(own_file, [method], seeds=[1], **settings).runs
     labels, cells = run.class_confusion.values()
     assert labels == [label for task in run.task_classes for label in task]

@@ -18,7 +18,7 @@ from fastcl.experiments.scenarios import SCENARIOS
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
-SMALL = "--steps 6 --tasks 3 --hidden-size 8 --memory-size 10 --gate-features 50"
+SMALL = "--steps 6 --tasks 3 --hidden-size 8 --memory-size 10"
 
 
 def run(arguments):

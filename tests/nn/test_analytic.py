@@ -209,7 +209,9 @@ X, Y = torch.zeros(2, 3, 2), torch.tensor([-1, 100])
         (lambda gim: gim.end_task([(X[..., :1], Y)]), "x must have shape"),
         (lambda gim: gim.load_state_dict(learned(gate_features=9).state_dict()), "other settings"),
         (
-            lambda gim: gim.load_state_dict(learned(gate="autoencoder").state_dict()),
+            lambda gim: gim.load_state_dict(
+                learned(gate="autoencoder", gate_features=2000).state_dict()
+            ),
             "other settings",
         ),
         (lambda _: learned(1).end_task([task_batch(0)]), "has ended already"),

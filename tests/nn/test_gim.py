@@ -66,7 +66,7 @@ def test_earlier_tasks_stay_bit_identical_under_weight_decay(cell):
 
 def test_loss_is_cross_entropy_plus_reconstruction_plus_penalty():
     gim = grown(orthogonality=0.1)
-    gim.experts.cells[2].w_mm.data *= 2
+    gim.experts.cells[2].w_mm.data = 2 * torch.eye(6)
     x, lengths = ragged(torch.randn(3, 4, 2))
     expected = nn.functional.cross_entropy(gim.experts(x, lengths), torch.tensor([2, 0, 1]))
     expected += gim.gate.errors(x, lengths)[:, 2].mean() + 0.1 * 6 * 3**2
@@ -197,6 +197,9 @@ X, Y = torch.zeros(2, 3, 2), torch.tensor([3, 8])
         (lambda _: GIM(2, 3)(X, Y), "call add_task first"),
         (lambda _: GIM(2, 3, cell="gru"), "cell must be one of lmn, lstm"),
         (lambda _: GIM(2, 3, gate="oracle"), "gate must be one of"),
+        (lambda _: GIM(2, 3, gate_features=9), "gate_features applies to"),
+        (lambda _: GIM(2, 3, "lstm", orthogonality=0.1), "orthogonality applies to"),
+        (lambda _: GIM(2, 3, "lstm", stable_memory=False), "stable_memory=False applies to"),
         (lambda _: GIM(2, 3, "lstm", memory_size=3), "memory_size must be None"),
     ],
 )

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import assert_near
+from helpers import assert_near, small_gate
 
 from fastcl.nn import GIM, AnalyticGate, _by_length
 
@@ -18,7 +18,7 @@ def samples(*labels, count=30):
 
 def taught(gate, *tasks):
     """Its experts have learned nothing."""
-    gim = GIM(4, 6, gate=gate, gate_size=8, gate_features=100)
+    gim = GIM(4, 6, **small_gate(gate, 100, 8))
     for x, y in tasks:
         gim.add_task(y.unique().tolist())
         gim.end_task([(x, y)])
@@ -39,7 +39,8 @@ def test_a_nan_frame_gets_no_label_and_spoils_no_other_row(gate, task):
 def test_the_analytic_gate_answers_for_experts_that_diverge(steps):
     gim, (x, y) = taught("analytic", samples(0, 1), samples(2, 3)), samples(0, 1, 2, 3, count=2)
     for cell in gim.experts.cells:
-        cell.w_mm.data *= 1.5
+        cell._take_paper_form()
+        cell.w_mm.data *= 1.6
     x = x.repeat(1, steps // 5, 1)
     assert_near(gim.predict_proba(x), (12 * gim.gate.scores(x)).softmax(1))
     with pytest.raises(ValueError, match="expert has diverged"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastcl.estimators.gim_training import make_gim, start_task
+from fastcl.estimators.linear_memory import settle_memories
 from fastcl.estimators.optimizer import minimise
 from fastcl.estimators.saved_model import SavedModel
 from fastcl.experiments.methods.frozen import FrozenOutputs
@@ -36,6 +37,7 @@ class GimLearner(Learner):
         return minimise(self.model(x, y, lengths=lengths), self.model, self.optimizers)
 
     def end_task(self, index: int) -> None:
+        settle_memories(self.model)
         self.model.end_task(self.read(self.stream.tasks[index].train))
 
     def can_predict(self, index: int) -> bool:

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fastcl._batches import Samples, default_loss, map_leaves
+from fastcl._devices import in_float64
 from fastcl._model import dtype_of
 from fastcl._wrappers import unwrapped
 from fastcl.data import collate_sequences
 from fastcl.data.samples import SampleSet
-from fastcl.estimators.linear_memory import start_memory
+from fastcl.estimators.linear_memory import learning_memories, start_memory
 from fastcl.estimators.optimizer import make_optimizer, minimise
 from fastcl.experiments.methods.image_network import ImageNetwork
 from fastcl.experiments.methods.learner import Learner, Setup, bytes_in, likeliest
 from fastcl.experiments.recipe import COPY, IMAGES, SEQUENCES, SettingError
 from fastcl.experiments.scenarios.stream import Batch
-from fastcl.nn import ProgressiveRNN, TaskMask
+from fastcl.nn import LMN, ProgressiveRNN, TaskMask
 from fastcl.strategies import Naive, Strategy
 from fastcl.strategies._layer_inputs import embed
 
@@ -73,6 +74,11 @@ class NetworkLearner(Learner):
 
     def start_task(self, index: int) -> None:
         self.optimizers = [make_optimizer(self.model, self.recipe, self.stream.lengths[index])]
+        # Checkpoints hold a strategy's anchors and teacher in plain weights, and the user's own
+        # network may have plain LMNs. So here the weights themselves are kept in bounds.
+        if self.recipe.stable_memory:
+            plain = [cell for cell in learning_memories(self.model) if not cell.stable_memory]
+            self.optimizers[0].register_step_post_hook(lambda *_: _limit_gains(plain))
 
     def step(self, batch: Batch) -> Tensor:
         return self.strategy.step(batch, self.optimizers[0])
@@ -127,7 +133,8 @@ class NetworkLearner(Learner):
     def _network(self, cell: str) -> nn.Module:
         if not self._is_recurrent:
             return ImageNetwork(self.stream, self.recipe)
-        stack = ProgressiveRNN(self.stream.input_shape[1], self.recipe.hidden_size, cell)
+        sizes = self.stream.input_shape[1], self.recipe.hidden_size
+        stack = ProgressiveRNN(*sizes, cell, stable_memory=cell != "lmn")
         stack.add_task(len(self.stream.class_names))
         start_memory(stack, self.recipe, self.stream.lengths[0])
         return stack
@@ -149,6 +156,17 @@ class NetworkLearner(Learner):
 
     def _drift_samples(self) -> SampleSet:
         return self.stream.tasks[0].test.at_most(_DRIFT_SAMPLES)
+
+
+@torch.no_grad()
+def _limit_gains(cells: list[LMN]) -> None:
+    """Lowers each singular value of `w_mm` that is above 1 to 1, and leaves the others."""
+    for cell in cells:
+        w = in_float64(cell.w_mm)
+        if w.isfinite().all():
+            squares, directions = torch.linalg.eigh(w.T @ w)
+            excess = 1 - squares.clamp(min=1).rsqrt()
+            cell.w_mm.copy_(w - (w @ directions * excess) @ directions.T)
 
 
 class JointLearner(NetworkLearner):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from fastcl.estimators.linear_memory import start_memory
+from fastcl.estimators.linear_memory import settle_memories, start_memory
 from fastcl.estimators.optimizer import make_optimizer, minimise
 from fastcl.experiments.methods.frozen import FrozenOutputs
 from fastcl.experiments.methods.learner import Learner, Setup, likeliest, positions_among
@@ -20,8 +20,9 @@ class ProgressiveLearner(Learner):
 
     def __init__(self, setup: Setup, cell: str) -> None:
         super().__init__(setup)
-        self.model = ProgressiveRNN(self.stream.input_shape[1], self.recipe.hidden_size, cell)
-        self.model.to(setup.device)
+        sizes = self.stream.input_shape[1], self.recipe.hidden_size
+        is_stable = self.recipe.stable_memory or cell != "lmn"
+        self.model = ProgressiveRNN(*sizes, cell, stable_memory=is_stable).to(setup.device)
         self._frozen = FrozenOutputs(self.model)
 
     def start_task(self, index: int) -> None:
@@ -36,7 +37,7 @@ class ProgressiveLearner(Learner):
         return minimise(loss, self.model, self.optimizers)
 
     def end_task(self, index: int) -> None:
-        """The next `add_task` freezes this module, and nothing else is kept."""
+        settle_memories(self.model)  # The next `add_task` freezes this module.
 
     def can_predict(self, index: int) -> bool:
         return index < self.model.task_count

@@ -84,6 +84,8 @@ def run_experiment(
             collate=collate,
             **settings,
         )
+        if not resume:  # That must repeat the settings with which the experiment began.
+            plan.check_gate_settings()
         results = Results(plan.describe(), versions(), [], plan.notes)
         if out is True:
             out = latest_folder(results, plan.jobs) if resume else new_folder(plan.name)

@@ -38,6 +38,12 @@ _NETWORK_SETTINGS = {
     "activation",
     "kaf_kernel",
 }
+_GATE_OF_SETTING = {
+    "gate_size": "autoencoder",
+    "gate_learning_rate": "autoencoder",
+    "gate_weight_decay": "autoencoder",
+    "gate_features": "analytic",
+}
 
 
 class Plan:
@@ -88,6 +94,16 @@ class Plan:
         recipe = self._recipe(known_as, job.sweep_value)
         stream = self._stream(job.sweep_value, job.seed)
         return Setup(stream, recipe, self._device, self._make_model if method.takes_model else None)
+
+    def check_gate_settings(self) -> None:
+        """Refuses a setting of one gate where the runs have only the other."""
+        gates = {"analytic" for job in self.jobs if self._methods[job.method][0] == "analytic"}
+        for job in self.jobs:
+            if (known_as := self._methods[job.method][0]) in ("gim-lmn", "gim-lstm"):
+                gates.add(self._recipe(known_as, job.sweep_value).gate)
+        for name, gate in _GATE_OF_SETTING.items():
+            if name in {*self._overrides, self._swept} and gates and gate not in gates:
+                raise SettingError(f"{name} applies to the {gate} gate, which no run here has")
 
     def follow(self, earlier: Mapping[str, Any]) -> None:
         """Goes on as the stored experiment with these settings began, under its defaults."""
