@@ -145,7 +145,8 @@ class SequenceClassifier(Classifier):
 
     def _adopt(self, known: Knowledge) -> None:
         super()._adopt(known)
-        vars(self).update(self._idle_defaults())  # A stored model may have had any values.
+        for name, default in self._idle_defaults().items():  # A stored model may have any values.
+            setattr(self, name, default)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

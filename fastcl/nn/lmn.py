@@ -88,12 +88,12 @@ class LMN(nn.Module):
 
     def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The six that `fastcl.ops.lmn` takes. In the paper's form they are the parameters."""
-        w_xh, w_mh, w_mm = self.w_xh, self.w_mh, self.w_mm
-        if (scales := self.scales) is not None:
-            # A copy, since DistributedDataParallel rewrites buffers that a graph may still need.
-            for_input, for_memory = scales.clone().split_with_sizes([self.input_size, len(w_mm)])
-            w_xh, w_mh, w_mm = w_xh * for_input, w_mh * for_memory, self._contraction(w_mm)
-        return w_xh, w_mh, self.w_hm, w_mm, self.b_h, self.b_m
+        if self.scales is None:
+            return self.w_xh, self.w_mh, self.w_hm, self.w_mm, self.b_h, self.b_m
+        # A copy, since DistributedDataParallel rewrites buffers that a graph may still need.
+        scales = self.scales.clone().split_with_sizes([self.input_size, len(self.w_mm)])
+        w_xh, w_mh = self.w_xh * scales[0], self.w_mh * scales[1]
+        return w_xh, w_mh, self.w_hm, self._contraction(self.w_mm), self.b_h, self.b_m
 
     @torch.no_grad()
     def _take_paper_form(self) -> None:

@@ -68,9 +68,10 @@ def lmn(
     is_faster = lmn_is_faster(x, H, M, is_training)
     is_native, working = choose_recurrence("lmn", w_xh, H, M, is_faster=is_faster)
     inputs: list[Any] = [cast(own, working) for own in (x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0)]
-    kernel: Any = _EagerRecurrence.apply if is_eager() else _Recurrence.apply
+    kernel = _EagerRecurrence.apply if is_eager() else _Recurrence.apply
+    recurrence: Any = kernel if is_native else lmn_reference
     with without_autocast(x.device):
-        memory, hidden, last = (kernel if is_native else lmn_reference)(*inputs, lengths)
+        memory, hidden, last = recurrence(*inputs, lengths)
     dtype = w_xh.dtype
     return cast(memory, dtype), cast(hidden, dtype), cast(last, dtype)
 

@@ -72,19 +72,19 @@ def _by_foreach(terms: Sequence[Term], scale: float) -> Tensor:
     # There is no `foreach` sum. On a CPU, which has no launches to save, a norm rounds much worse.
     sums = [own.sum() for own in distances] if xs[0].is_cpu else torch._foreach_norm(distances, 1)
     total = torch.stack(sums).sum()
-    if pairs := [(f, own) for f, own in zip(forces, terms, strict=True) if own.result is not None]:
+    pairs = list(zip(forces, terms, strict=True))
+    if results := [(term.result, force) for force, term in pairs if term.result is not None]:
         torch._foreach_mul_(forces, scale)
-        based = [(force, own.base) for force, own in pairs if own.base is not None]
-        if based:
+        if based := [(force, term.base) for force, term in pairs if term.base is not None]:
             targets, bases = zip(*based, strict=True)
             torch._foreach_add_(targets, _widened(bases))
-        for_pairs(torch._foreach_copy_, ((own.result, force) for force, own in pairs))
+        for_pairs(torch._foreach_copy_, results)
     return total
 
 
-def _widened(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Arithmetic on two dtypes would take a launch for each tensor."""
-    return copies(tensors) if any(own.dtype in HALVES for own in tensors) else tensors
+    return copies(tensors) if any(own.dtype in HALVES for own in tensors) else list(tensors)
 
 
 def _lots(terms: Sequence[Term]) -> Iterator[tuple[_Run, list[Term]]]:
