@@ -22,7 +22,8 @@ WIDTHS = (32, 64, 96, 128, 160, 256, 257, 384, 512)  # 257 takes the next tile.
 
 
 def training(model, x):
-    incoming = torch.randn_like(model(x)[0])
+    with fastcl.backend("torch"):
+        incoming = torch.randn_like(model(x)[0])
     return lambda: torch.autograd.grad(model(x)[0], list(model.parameters()), incoming)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from emulation import HOPPER, SMALL, STREAM, TINY, TURING, emulated, launches_of
+from emulation import AMPERE, HOPPER, SMALL, STREAM, TINY, TURING, emulated, launches_of
 from helpers import assert_near
 from launch_variants import (
     NARROW_COUNTS,
@@ -23,7 +23,7 @@ from op_cases import make_lmn_inputs, make_weights
 import fastcl
 from fastcl.ops import lmn
 
-PROCESSORS = {SMALL: 2, TURING: 40, HOPPER: 132}  # as in runtime.cpp
+PROCESSORS = {SMALL: 2, TURING: 40, AMPERE: 108, HOPPER: 132}  # as in runtime.cpp
 
 
 pytestmark = pytest.mark.usefixtures("_native_without_trial_launches")

@@ -119,7 +119,9 @@ class Pooling(nn.Linear):
 def test_ragged_samples_are_sequences_for_gim_and_for_the_model():
     data = [(torch.eye(4)[n % 4].repeat(2 + n % 3, 1), n % 4) for n in range(48)]
     methods = {"gim": "gim-lmn", "own": GEM}
-    results = run_experiment((data, data), methods, model=Pooling(4, 4), **FAST)
+    # At the usual rate of these tests, an expert of 64 units saturates on some seeds.
+    settings = FAST | {"learning_rate": 0.01, "steps": 100, "seeds": range(3)}
+    results = run_experiment((data, data), methods, model=Pooling(4, 4), **settings)
     assert (results.mean("gim"), results.mean("own", "known_task_accuracy")) == (1, 1)
     assert "These methods train their own network, not yours: gim." in results.notes
     options = {"model": Pooling(4, 4), "collate": collate_sequences}
