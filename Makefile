@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
-NATIVE := $(shell find csrc -type f -not -name CMakeLists.txt)
+NATIVE := $(shell find csrc -type f -not -name CMakeLists.txt -not -name '*.md')
 FORMATTED := $(NATIVE) $(wildcard tests/cuda/emulator/*.h tests/cuda/emulator/*.cpp tests/native/*.cpp)
 BUILD_INPUTS := $(NATIVE) csrc/CMakeLists.txt setup.py pyproject.toml
 

@@ -3,5 +3,5 @@
 from fastcl import metrics, nn, ops, strategies
 from fastcl.ops._choice import backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["backend", "metrics", "nn", "ops", "strategies"]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._batches import require_samples
 from fastcl._checks import check_choice
+from fastcl._model.batches import require_samples
 from fastcl._precision import widened
 
 Metric = Callable[[Any, Tensor], Tensor]

@@ -19,12 +19,11 @@ except ImportError as error:
         "fastcl.huggingface needs transformers and accelerate: pip install 'transformers[torch]'"
     ) from error
 
-from fastcl._batches import Batch, Samples, default_loss, map_leaves
 from fastcl._devices import Count
-from fastcl._wrappers import distributed_wrapper, unwrapped
+from fastcl._model.batches import Batch, Samples, map_leaves
+from fastcl._model.wrappers import distributed_wrapper, unwrapped
 from fastcl.data.storage import load_tensors, save_tensors
-from fastcl.strategies import LwF, Strategy
-from fastcl.strategies._losses import label_count
+from fastcl.strategies import Strategy
 
 _KIND, _FORMAT = "trainer checkpoint", 1
 
@@ -92,12 +91,12 @@ class ContinualTrainer(Trainer):
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         batches, item_count = super().get_batch_samples(*arguments, **options)
-        strategy, ranks = self.strategy, self.strategy._ranks
-        counts = [label_count(Samples.of(own), strategy._model_loss(own)) for own in batches]
+        bound, ranks = self.strategy.bound_model, self.strategy.bound_model.ranks
+        counts = [bound.model_loss(batch).label_count(Samples.of(batch)) for batch in batches]
         among_all = _shares(counts, ranks.count(sum(counts)) / ranks.size)
-        # LwF is a mean over the batch, like the loss. Other penalties are whole on each rank.
-        among_own = among_all if isinstance(strategy, LwF) else _shares(counts, sum(counts))
-        self._shares = zip([own * len(batches) for own in among_all], among_own, strict=True)
+        # A penalty that is no mean over the batch is whole on each rank.
+        here = among_all if self.strategy.is_penalty_over_batch else _shares(counts, sum(counts))
+        self._shares = zip([share * len(batches) for share in among_all], here, strict=True)
         return batches, item_count
 
     def compute_loss(self, *arguments: Any, **options: Any) -> Any:
@@ -206,7 +205,7 @@ class ContinualTrainer(Trainer):
             "an optimizer that steps during backward": any(
                 kind in str(self.args.optim).lower() for kind in ("lomo", "layerwise")
             ),
-            "two_step": getattr(self.strategy, "two_step", False),
+            "two_step": self.strategy.steps_per_batch > 1,
         }
         for feature, is_used in refusals.items():
             if is_used:
@@ -216,19 +215,19 @@ class ContinualTrainer(Trainer):
                 "the strategy is of another model than the trainer; build it on the same one, "
                 "after get_peft_model, or assign strategy.model"
             )
-        has_own_loss = self.compute_loss_func is not None or self.label_smoother is not None
-        if has_own_loss and self.strategy._loss is default_loss:
+        changes_loss = self.compute_loss_func is not None or self.label_smoother is not None
+        if changes_loss and self.strategy.bound_model.loss.is_default:
             message = (
                 "the strategy uses the model's own loss, which knows nothing of compute_loss_func "
                 "or label smoothing; pass loss= to the strategy"
             )
-            self.strategy._warn_once("trainer's loss", message)
+            self.strategy.bound_model.warn_once("trainer's loss", message)
 
 
 def _shares(counts: list[Count], total: Any) -> list[Any]:
     """With no label at all, the micro-batches share alike."""
     is_empty = total == 0
-    return [(own + is_empty) / (total + len(counts) * is_empty) for own in counts]
+    return [(count + is_empty) / (total + len(counts) * is_empty) for count in counts]
 
 
 class _AfterStep(TrainerCallback):

@@ -14,7 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("fastcl.lightning needs Lightning: pip install lightning") from error
 
-from fastcl._wrappers import check_supported, distributed_wrapper
+from fastcl._model.wrappers import check_supported, distributed_wrapper
 from fastcl.strategies import Strategy
 
 
@@ -56,7 +56,7 @@ class StrategyCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = trainer.model or pl_module
         check_supported(model)
-        if not pl_module.automatic_optimization or getattr(self.strategy, "two_step", False):
+        if not pl_module.automatic_optimization or self.strategy.steps_per_batch > 1:
             raise ValueError(
                 "StrategyCallback takes one automatic optimizer step per batch; for manual "
                 "optimization or two_step, call the strategy's hooks in training_step"
@@ -112,7 +112,7 @@ class StrategyCallback(Callback):
             return {"ranks": self._loaded}
         # A pickled GPU tensor would open on its own GPU, from the process that receives it.
         state = move_data_to_device(self.strategy.state_dict(), torch.device("cpu"))
-        return {"ranks": self.strategy._ranks.gather_on_first(state)}
+        return {"ranks": self.strategy.bound_model.ranks.gather_on_first(state)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict["ranks"]

@@ -15,22 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import (
-    IGNORED_LABEL,
-    Batch,
-    Forward,
-    batches_of,
-    check_default_format,
-    default_forward,
-    logits_of,
-)
 from fastcl._checks import check_choice
 from fastcl._devices import kept_random_state
-from fastcl._model import device_of, extra_pass
-from fastcl._model_loss import LABELS, ModelLoss
-from fastcl._placement import Placer
+from fastcl._model.batch_format import BatchFormat
+from fastcl._model.batches import IGNORED_LABEL, LABELS, Batch, Forward, batches_of
+from fastcl._model.bound import BoundModel
+from fastcl._model.defaults import check_default_format
+from fastcl._model.outputs import logits_of
 from fastcl._tally import HIGHER_IS_BETTER, Metric, Tally
-from fastcl._wrappers import unwrapped
 
 Matrix = Any  # Nested lists, an array or a tensor.
 Target = Callable[[Batch], Tensor]
@@ -124,6 +116,7 @@ def evaluate(
     target: Target | None = None,
     metric: str | Metric = "accuracy",
     ignore_index: int = IGNORED_LABEL,
+    batch_format: BatchFormat | None = None,
 ) -> float:
     """The mean of a metric, in eval mode. The model and the random state stay as they were.
 
@@ -135,24 +128,29 @@ def evaluate(
         metric: `"accuracy"` of softmax logits or labels, `"binary_accuracy"` of each sigmoid logit,
             `"mse"`, `"mae"`, or `metric(output, target)`, which gives the values to average.
         ignore_index: The accuracies leave out targets with this value.
+        batch_format: What you know about the batches, as for a strategy.
     """
-    model, tally = unwrapped(model), Tally(metric, ignore_index)
-    run, place = partial(forward or default_forward, model), Placer()
+    bound, tally = (
+        BoundModel(model, forward, batch_format=batch_format),
+        Tally(metric, ignore_index),
+    )
     is_named = not callable(metric)  # The user's own metric may read the whole output.
-    with kept_random_state(device_of(model)), extra_pass(model):
-        for batch in (place(own, model, [run]) for own in batches_of(loader)):
-            target = target or _default_target(model, forward or default_forward, batch)
-            tally.add(logits_of(run(batch)) if is_named else run(batch), target(batch))
+    with kept_random_state(bound.device), bound.extra_pass():
+        for loaded in batches_of(loader):
+            batch = bound.place(loaded, tries_loss=False)
+            target = target or _default_target(bound, batch)
+            output = bound.run(batch)
+            tally.add(logits_of(output) if is_named else output, target(batch))
     return tally.mean()
 
 
-def _default_target(model: nn.Module, forward: Forward, batch: Batch) -> Target:
+def _default_target(model: BoundModel, batch: Batch) -> Target:
     if isinstance(batch, Mapping):
         if LABELS not in batch:
             raise TypeError(
                 f'the batch has no "{LABELS}"; pass forward= and target= for its format'
             )
-        return ModelLoss.of(model, forward, batch).targets
+        return model.model_loss(batch).targets
     check_default_format(batch, "forward= and target=lambda batch: labels")
     return itemgetter(-1)
 
@@ -162,7 +160,7 @@ class AccuracyMatrix:
 
     Args:
         loaders: The test batches of each task.
-        forward, target, metric, ignore_index: As for `evaluate`.
+        forward, target, metric, ignore_index, batch_format: As for `evaluate`.
         higher_is_better: Needed if the metric is a function.
 
     Example:
@@ -180,6 +178,7 @@ class AccuracyMatrix:
         metric: str | Metric = "accuracy",
         ignore_index: int = IGNORED_LABEL,
         higher_is_better: bool | None = None,
+        batch_format: BatchFormat | None = None,
     ) -> None:
         if not callable(metric):
             check_choice("metric", metric, tuple(HIGHER_IS_BETTER))
@@ -193,7 +192,12 @@ class AccuracyMatrix:
         self.rows: list[list[float | None]] = []
         self.untrained: list[float | None] | None = None
         self._evaluate = partial(
-            evaluate, forward=forward, target=target, metric=metric, ignore_index=ignore_index
+            evaluate,
+            forward=forward,
+            target=target,
+            metric=metric,
+            ignore_index=ignore_index,
+            batch_format=batch_format,
         )
 
     def record_untrained(self, model: nn.Module) -> None:

@@ -6,7 +6,6 @@ its autocast casts nothing. Importing this changes torch for the whole process.
 """
 
 import contextlib
-import traceback
 from unittest import mock
 
 import torch
@@ -52,10 +51,9 @@ class _Device(backend_registration._DummyBackendModule):
     def set_rng_state(self, state, device=None):
         self.generator.set_state(state)
 
-    def wait(self):
+    def wait(self, op):
         if self.waits is not None:
-            ours = [frame for frame in traceback.extract_stack() if "fastcl/" in frame.filename]
-            self.waits.append(f"{ours[-1].filename}:{ours[-1].lineno}" if ours else "the caller")
+            self.waits.append(op)
 
     def check_dtype(self, dtype):
         if dtype == torch.float64 and not self.has_float64:
@@ -160,16 +158,16 @@ def _check(op, args, kwargs, is_leaving):
             _device.check_dtype(args[0].dtype if is_copy else kwargs.get("dtype"))
             is_blocking = not (any(args[2:]) or kwargs.get("non_blocking"))
             if is_blocking and args[0].numel():
-                _device.wait()
+                _device.wait(name)
     elif name in _INDEXING and not any(v is w for v in on_cpu for w in args[2:3]):
         if args[0].is_cpu:
             raise RuntimeError("indices should be on the CPU, like the indexed tensor")
         if on_cpu or any(index is not None and index.dtype == torch.bool for index in args[1]):
-            _device.wait()
+            _device.wait(name)
     elif on_cpu:
         raise RuntimeError(f"Expected all tensors to be on the same device, in {op}")
     elif name in _READING:
-        _device.wait()
+        _device.wait(name)
 
 
 def _lstm(x, state, weights, has_biases, layers, dropout, train, bidirectional, batch_first):
@@ -209,7 +207,7 @@ def posing_as(pose):
 
 @contextlib.contextmanager
 def counting_waits():
-    """Yields a list, which gains the place in fastcl of each wait."""
+    """Yields a list, which gains the name of each operation that waits."""
     with mock.patch.object(_device, "waits", []) as waits:
         yield waits
 

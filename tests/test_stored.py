@@ -3,6 +3,7 @@
 Never rewrite a file in stored/: a new format gets a new folder, and the old one a migration.
 """
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -20,6 +21,22 @@ from fastcl.nn import AnalyticGate
 
 STORED = Path(__file__).with_name("stored") / "format-1"
 SETTINGS = {"tasks": 2, "steps": 20, "hidden_size": 4, "memory_size": 4, "curve_points": 1}
+# What each release left, and the start of its SHA-256. A release adds lines; none changes.
+FROZEN = {
+    "classifier-1": "b55ae09502371fc2",
+    "classifier-2": "d9564c37e68dd04b",
+    "model-2": "c6b3142d1408c817",
+    "trainer-1": "f93e4e0322ef00ad",
+    "format-2": "fd67781b03b690fc",
+    "format-1": "3e8ab46cb8fd169f",
+}
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_released_files_are_never_rewritten(name):
+    paths = sorted(STORED.with_name(name).glob("[!.]*"))
+    content = b"".join(path.read_bytes().replace(b"\r\n", b"\n") for path in paths)
+    assert hashlib.sha256(content).hexdigest()[:16] == FROZEN[name]
 
 
 def waves(*shape):

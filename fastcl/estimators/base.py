@@ -108,7 +108,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         from fastcl.estimators.export import as_onnx
 
         check_is_fitted(self)
-        content = as_onnx(self._knowledge, self._channel_order(), self._metadata())
+        model, columns = self._knowledge.model, torch.from_numpy(self._knowledge.columns)
+        content = as_onnx(model, columns, self._channel_order(), self._metadata())
         with replacing(Path(path)) as file:
             file.write(content)
 

@@ -10,17 +10,18 @@ from torch.nn.functional import one_hot, pad
 
 from fastcl.estimators._feature_graphs import cosines, sequence_features
 from fastcl.estimators._graph import DOUBLE, FLOAT, INT64, Graph, Port, Steps, lmn, lstm, serialised
-from fastcl.estimators.base import Knowledge
-from fastcl.estimators.models import AnalyticModel, GimModel
+from fastcl.estimators.models import AnalyticModel, GimModel, Model
 from fastcl.nn import analytic, gate, progressive
 
 _TINY = torch.finfo(torch.float32).tiny
 
 
 @torch.no_grad()
-def as_onnx(known: Knowledge, channel_order: list[int] | None, metadata: dict[str, Any]) -> bytes:
+def as_onnx(
+    model: Model, columns: Tensor, channel_order: list[int] | None, metadata: dict[str, Any]
+) -> bytes:
     """With no `channel_order`, the input is vectors."""
-    g, model, columns = Graph(), known.model, torch.from_numpy(known.columns)
+    g = Graph()
     width = len(model.scaling.centre)
     inputs: list[Port] = [("x", FLOAT, ["B", width])]
     x, steps = "x", None

@@ -43,10 +43,6 @@ class Gate(nn.Module):
         """How badly each sequence fits each task, [B, N]."""
         raise NotImplementedError
 
-    def weigh(self, x: Tensor, lengths: Tensor | None, experts: list[Tensor]) -> list[Tensor]:
-        """Joins its evidence to each task's expert's log-probabilities, as log-odds [B, C]."""
-        return self._weigh(self._evidence(x, lengths), experts, None)
-
     def route(
         self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
     ) -> Tensor:

@@ -269,7 +269,7 @@ class GIM(GrowingModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_labels" not in state:  # 0.1.0 pickled it without them.
+        if "_labels" not in state:  # The first release pickled it without them.
             self._labels = [label for own in self.task_classes for label in own.tolist()]
 
     def _batches_of(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor | None, Any]]:

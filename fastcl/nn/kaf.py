@@ -39,7 +39,6 @@ class KAF(nn.Module):
         self,
         units: int,
         points: int = 20,
-        *,
         boundary: float = 3.0,
         kernel: str = "gaussian",
         init: Callable[[Tensor], Tensor] | None = None,

@@ -1,18 +1,19 @@
 """Continual-learning methods that fit into the user's own training loop."""
 
-from fastcl.strategies._episodic import EpisodicStrategy
+from fastcl._model.batch_format import BatchFormat
+from fastcl.strategies._memory.draw import Draw
+from fastcl.strategies._memory.reservoir import Reservoir
 from fastcl.strategies.agem import AGEM
 from fastcl.strategies.base import Options, Strategy
 from fastcl.strategies.der import DERPlusPlus
-from fastcl.strategies.draw import Draw
 from fastcl.strategies.embedding import EmbeddingRegularization
+from fastcl.strategies.episodic import EpisodicStrategy
 from fastcl.strategies.ewc import EWC
 from fastcl.strategies.gem import GEM
 from fastcl.strategies.lwf import LwF
 from fastcl.strategies.naive import Naive
 from fastcl.strategies.online_replay import OnlineReplay
 from fastcl.strategies.replay import Replay
-from fastcl.strategies.reservoir import Reservoir
 from fastcl.strategies.si import SI
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "EWC",
     "GEM",
     "SI",
+    "BatchFormat",
     "DERPlusPlus",
     "Draw",
     "EmbeddingRegularization",

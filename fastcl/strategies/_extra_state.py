@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from fastcl._batches import map_leaves
-from fastcl.strategies.reservoir import Reservoir
+from fastcl._model.batches import map_leaves
+from fastcl.strategies._memory.reservoir import Reservoir
 
 
 def copied(state: Any) -> Any:

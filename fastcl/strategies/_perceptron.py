@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.nn.functional import cross_entropy
 
-from fastcl.strategies._gradients import FlatLayout
+from fastcl._model.gradients import FlatLayout
 
 _ELEMENTWISE = {
     f"{name}Backward{variant}"

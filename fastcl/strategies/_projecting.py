@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastcl._checks import checked_count, checked_integer, checked_non_negative
-from fastcl._model import extra_pass, outside_inference_mode, trainable
+from fastcl._model.bound import BoundModel
+from fastcl._model.gradients import FlatLayout
+from fastcl._model.parameters import trainable
+from fastcl._model.passes import outside_inference_mode
 from fastcl._precision import without_autocast
-from fastcl._ranks import Ranks
 from fastcl.ops import gem_project
-from fastcl.strategies._gradients import FlatLayout
 
 # Writes this rank's part of the gradient of each constraint in the range, into as many rows.
 Fill = Callable[[FlatLayout, range, Tensor], None]
@@ -35,11 +36,11 @@ class Projector:
         self._has_warned = False
 
     @outside_inference_mode()
-    def project(self, model: nn.Module, count: int, fill: Fill, ranks: Ranks) -> None:
-        parameters = trainable(model)
+    def project(self, model: BoundModel, count: int, fill: Fill) -> None:
+        parameters = trainable(model.module)
         layout = FlatLayout(parameters.values())
         self._fit(layout, count, [(name, [*value.shape]) for name, value in parameters.items()])
-        self._refresh(model, layout, fill, ranks)
+        self._refresh(model, layout, fill)
 
         grad, rows = layout.current(), self._rows
         projected = gem_project(grad, rows, margin=self.margin, ridge=self.ridge)
@@ -71,14 +72,14 @@ class Projector:
             self._rows, self._shapes, self._steps = layout.empty(count), shapes, 0
         self._rows = self._rows.to(layout.device, layout.dtype)
 
-    def _refresh(self, model: nn.Module, layout: FlatLayout, fill: Fill, ranks: Ranks) -> None:
+    def _refresh(self, model: BoundModel, layout: FlatLayout, fill: Fill) -> None:
         """Rows take turns, so that every step costs about the same."""
         stride = self.refresh_every if self._steps else 1
         due = range(self._steps % stride, len(self._rows), stride)
         rows = self._rows[due.start :: stride]
-        with extra_pass(model), without_autocast(layout.device), torch.enable_grad():
+        with model.extra_pass(), without_autocast(layout.device), torch.enable_grad():
             fill(layout, due, rows)
-        if ranks.size > 1:
+        if (ranks := model.ranks).size > 1:
             for part in [rows] if stride == 1 else rows:
                 ranks.add_up(part)
         self._steps += 1

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fastcl._model.parameters import ByName, cloned, following
 from fastcl.ops._pull import Term, penalty
-from fastcl.strategies._parameters import ByName, cloned, following
 
 
 class QuadraticPenalty:
@@ -27,7 +27,7 @@ class QuadraticPenalty:
 
     def value(self, parameters: ByName, scale: float, start: Tensor) -> Tensor:
         """`start` plus `scale` times the sum of importance * (parameter - anchor)^2."""
-        terms = [Term(own, anchor, weight) for _, own, weight, anchor in self.terms(parameters)]
+        terms = [Term(x, anchor, weight) for _, x, weight, anchor in self.terms(parameters)]
         return penalty(terms, scale, start)
 
     def state(self) -> dict[str, Any]:

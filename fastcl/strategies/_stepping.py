@@ -1,10 +1,16 @@
-"""One optimizer step, for any optimizer."""
+"""One optimizer step: how to take it, and what lasts for it."""
 
 import warnings
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from fastcl._model.bound import BoundModel
+from fastcl._model.passes import outside_inference_mode
+
+_Value = TypeVar("_Value")
 
 
 def step_with(optimizer: Optimizer, closure: Callable[[], Tensor]) -> None:
@@ -18,7 +24,7 @@ def step_with(optimizer: Optimizer, closure: Callable[[], Tensor]) -> None:
     optimizer.step(closure)  # type: ignore[arg-type]
 
 
-class Coverage:
+class OptimizerCheck:
     """Notices an optimizer that was built before the parameters that now get gradients.
 
     Leaving out some of those that the model started with is a choice, and draws no warning.
@@ -44,3 +50,27 @@ class Coverage:
                 "build the optimizer after changing the model, or call add_param_group"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+class OncePerStep(Generic[_Value]):
+    """One random draw per optimizer step, so that accumulating micro-batches changes no result."""
+
+    def __init__(self) -> None:
+        self.value: _Value | None = None
+        self._version = 0
+
+    def get(self, model: BoundModel, make: Callable[[], _Value]) -> _Value:
+        if model.is_repeating and self.value is not None:
+            return self.value
+        # A loop that leaves out after_step() must not be stuck with one draw, so cleared gradients
+        # and changed weights also start a new step.
+        parameters = list(model.module.parameters())
+        version = sum(parameter._version for parameter in parameters)
+        is_accumulating = any(parameter.grad is not None for parameter in parameters)
+        if self.value is None or version != self._version or not is_accumulating:
+            with outside_inference_mode():
+                self.value, self._version = make(), version
+        return self.value
+
+    def clear(self) -> None:
+        self.value = None

@@ -5,9 +5,9 @@ from typing import Unpack
 from torch import Tensor, nn
 
 from fastcl._checks import checked_count
-from fastcl.strategies._episodic import MemoryOptions, PooledStrategy
-from fastcl.strategies._gradients import FlatLayout
+from fastcl._model.gradients import FlatLayout
 from fastcl.strategies._projecting import Projector
+from fastcl.strategies.episodic import MemoryOptions, PooledStrategy
 
 
 class AGEM(PooledStrategy):
@@ -46,8 +46,8 @@ class AGEM(PooledStrategy):
 
     def before_step(self) -> None:
         if self._memories:
-            self._projector.project(self._module, 1, self._fill, self._ranks)
+            self._projector.project(self.bound_model, 1, self._fill)
 
     def _fill(self, layout: FlatLayout, _: range, rows: Tensor) -> None:
         drawn = self._draw_from(self._memories, self.sample_size)
-        drawn._write_gradient(layout, rows[0])
+        drawn.write_gradient(layout, rows[0])

@@ -6,8 +6,8 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
+from fastcl.strategies._memory.reservoir import Reservoir
 from fastcl.strategies.base import Options, Strategy
-from fastcl.strategies.reservoir import Reservoir
 
 
 class DERPlusPlus(Strategy):
@@ -23,7 +23,7 @@ class DERPlusPlus(Strategy):
         sample_size: Samples in each of the two draws of an optimizer step.
         alpha, beta: The weights of the two terms. With `beta=0` this is plain DER.
         collate, chunk_size: As for `Reservoir`.
-        options: `forward`, `loss`, `seed`, `process_group` and `batch_dim`, as for `Strategy`.
+        options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
     Example:
         >>> import torch

@@ -11,22 +11,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from fastcl._batches import Batch, Samples
 from fastcl._checks import check_choice, checked_count, checked_non_negative
 from fastcl._devices import sent
-from fastcl._model import device_of, extra_pass, trainable
-from fastcl.strategies._episodic import EpisodicStrategy, MemoryOptions
-from fastcl.strategies._gradients import FlatLayout
-from fastcl.strategies._layer_inputs import cosine_distances, embed, layers_named
-from fastcl.strategies._memory import TaskMemory, in_chunks, join_neighbours
-from fastcl.strategies._once import OncePerStep
-from fastcl.strategies._padding import is_tokenized
-from fastcl.strategies._parameters import cloned
-from fastcl.strategies._snapshot import Snapshot
-from fastcl.strategies.draw import as_penalty
+from fastcl._model.batches import Batch, Samples
+from fastcl._model.chunks import in_chunks, join_neighbours
+from fastcl._model.gradients import FlatLayout
+from fastcl._model.layer_inputs import embed, layers_named
+from fastcl._model.parameters import cloned, trainable
+from fastcl._model.probes.padding import is_tokenized
+from fastcl._model.snapshot import Snapshot
+from fastcl.strategies._memory.draw import as_penalty
+from fastcl.strategies._memory.task import TaskMemory
+from fastcl.strategies._stepping import OncePerStep
+from fastcl.strategies.episodic import EpisodicStrategy, MemoryOptions
 
 SAMPLINGS = ("uniform", "frequency", "distance", "reference")
 _LEAST_WEIGHT = 1e-6  # At zero, a sample could never be drawn again.
+_COLLAPSED = 1e-3  # Below this share of its stored length, an embedding counts as zero.
 
 
 @dataclasses.dataclass
@@ -48,7 +49,7 @@ class _Draw:
     """From one task."""
 
     positions: Tensor
-    own: Tensor  # the entries of `positions` that this rank holds
+    held: Tensor  # the entries of `positions` that this rank holds
 
 
 @dataclasses.dataclass
@@ -103,21 +104,24 @@ class EmbeddingRegularization(EpisodicStrategy):
         strength: float = 1.0,
         sampling: str = "distance",
         two_step: bool = False,
-        *,
         sample_size: int = 32,
         **options: Unpack[MemoryOptions],
     ) -> None:
         super().__init__(model, memory_size, **options)
         check_choice("sampling", sampling, SAMPLINGS)
         if layer is not None:
-            layers_named(self._module, layer)
+            layers_named(self.bound_model.module, layer)
         self.layer, self.sampling, self.two_step = layer, sampling, two_step
         self.strength = checked_non_negative("strength", strength)
         self.sample_size = checked_count("sample_size", sample_size)
         self._targets: list[_Targets] = []
-        self._reference = Snapshot({}, self._module)
+        self._reference = Snapshot({}, self.bound_model.module)
         self._step: OncePerStep[_Step] = OncePerStep()
         self._unread: tuple[list[_Draw], Tensor] | None = None  # new weights, still on the device
+
+    @property
+    def steps_per_batch(self) -> int:
+        return 2 if self.two_step else 1
 
     @property
     def sampling_weights(self) -> list[Tensor]:
@@ -132,17 +136,17 @@ class EmbeddingRegularization(EpisodicStrategy):
         if not self._memories or not self.strength:
             return loss
         penalty = self.penalty(batch)
-        if self._ranks.size == 1 and penalty.requires_grad:
+        if self.bound_model.ranks.size == 1 and penalty.requires_grad:
             ready = [penalty]  # A closure must compute it anew.
             return loss + self._optimize(
                 lambda: ready.pop() if ready else self.penalty(batch), optimizer
             )
         # The wrapper has no part in this pass, so it cannot average the gradients.
-        layout = FlatLayout(trainable(self._module).values())
+        layout = FlatLayout(trainable(self.bound_model.module).values())
         grad = layout.empty()
-        layout.fill_with_gradient(grad, [penalty / self._ranks.size])
-        self._module.zero_grad()
-        layout.assign(self._ranks.add_up(grad))
+        layout.fill_with_gradient(grad, [penalty / self.bound_model.ranks.size])
+        self.bound_model.module.zero_grad()
+        layout.assign(self.bound_model.ranks.add_up(grad))
         self.before_step()
         optimizer.step()
         self.after_step()
@@ -152,19 +156,21 @@ class EmbeddingRegularization(EpisodicStrategy):
         total = super().penalty(batch)
         if not self._memories or not self.strength:
             return total
-        step = self._step.get(self, self._draw)
+        step = self._step.get(self.bound_model, self._draw)
         if step.chunks:
             distances = self._distances(step.chunks, step.stored)
             total = total + (distances * step.repeats).sum() / self.sample_size
             step.distances = distances.detach()
         if self.sampling == "reference":
-            step.batch_directions.append(self._reference_directions([self._cut(batch)]))
-        if self._ranks.size == 1:  # With several, it waits for before_step, which is collective.
+            step.batch_directions.append(self._reference_directions([self.bound_model.cut(batch)]))
+        if (
+            self.bound_model.ranks.size == 1
+        ):  # With several, it waits for before_step, which is collective.
             self._reweight(step)
-        return self.strength * as_penalty(total, self)
+        return self.strength * as_penalty(total, self.bound_model)
 
     def before_step(self) -> None:
-        if self._ranks.size > 1 and self._step.value is not None:
+        if self.bound_model.ranks.size > 1 and self._step.value is not None:
             self._reweight(self._step.value)
 
     def after_step(self) -> None:
@@ -173,21 +179,21 @@ class EmbeddingRegularization(EpisodicStrategy):
 
     def _draw(self) -> _Step:
         self._read_weights()
-        device = device_of(self._module)
-        draws, parts, stored, own_repeats = [], [], [], []
+        device = self.bound_model.device
+        draws, parts, stored, held_repeats = [], [], [], []
         for memory, targets in zip(self._memories, self._targets, strict=True):
             if targets.embeddings and targets.embeddings[0].device != device:
-                targets.embeddings = [own.to(device) for own in targets.embeddings]
+                targets.embeddings = [row.to(device) for row in targets.embeddings]
             drawn = targets.weights.multinomial(self.sample_size, True, generator=self._generator)
             positions, repeats = drawn.unique(return_counts=True)
             targets.times_drawn[positions] += repeats
-            own, indices = memory.locate(positions)
-            draws.append(_Draw(positions, own))
+            held, indices = memory.locate(positions)
+            draws.append(_Draw(positions, held))
             parts += memory.take(indices)
             stored += [targets.embeddings[index] for index in indices.tolist()]
-            own_repeats.append(repeats[own])
+            held_repeats.append(repeats[held])
         chunks = self._in_chunks(join_neighbours(parts))
-        repeats = sent(torch.cat(own_repeats), device)
+        repeats = sent(torch.cat(held_repeats), device)
         return _Step(draws, chunks, stored, repeats, torch.zeros(0, device=device), [])
 
     def _reweight(self, step: _Step) -> None:
@@ -195,7 +201,9 @@ class EmbeddingRegularization(EpisodicStrategy):
             return
         if self.sampling == "reference":
             seen = torch.cat(step.batch_directions)
-            sums = self._ranks.add_up(torch.cat([seen.sum(0), seen.new_full((1,), len(seen))]))
+            sums = self.bound_model.ranks.add_up(
+                torch.cat([seen.sum(0), seen.new_full((1,), len(seen))])
+            )
             if step.chunks:
                 cosines = self._reference_directions(step.chunks) * sums[:-1] / sums[-1]
                 step.distances = 1 - cosines.sum(1)
@@ -206,10 +214,10 @@ class EmbeddingRegularization(EpisodicStrategy):
             return
 
         ends = [0, *itertools.accumulate(len(draw.positions) for draw in step.draws)]
-        own = torch.cat([draw.own + start for draw, start in zip(step.draws, ends, strict=False)])
+        held = torch.cat([draw.held + start for draw, start in zip(step.draws, ends, strict=False)])
         weights = torch.zeros(ends[-1], device=step.distances.device)
-        weights.index_copy_(0, sent(own, weights.device), step.distances.to(weights))
-        self._unread = step.draws, self._ranks.add_up(weights)
+        weights.index_copy_(0, sent(held, weights.device), step.distances.to(weights))
+        self._unread = step.draws, self.bound_model.ranks.add_up(weights)
 
     def _read_weights(self) -> None:
         """As late as possible, so that the host does not wait between forward and backward."""
@@ -217,33 +225,33 @@ class EmbeddingRegularization(EpisodicStrategy):
             return
         (draws, weights), self._unread = self._unread, None
         by_task = weights.cpu().double().split([len(draw.positions) for draw in draws])
-        for draw, own, targets in zip(draws, by_task, self._targets, strict=False):
-            own, before = own.clamp(min=_LEAST_WEIGHT), targets.weights[draw.positions]
-            targets.weights[draw.positions] = torch.where(own.isfinite(), own, before)
+        for draw, new, targets in zip(draws, by_task, self._targets, strict=False):
+            new, before = new.clamp(min=_LEAST_WEIGHT), targets.weights[draw.positions]
+            targets.weights[draw.positions] = torch.where(new.isfinite(), new, before)
 
     def _embed(self, chunks: list[Samples]) -> list[Tensor]:
-        with extra_pass(self._module):
+        with self.bound_model.extra_pass():
             batches = map(self._placed, chunks)
-            return [embed(self._module, self.layer, self._forward, batch) for batch in batches]
+            return [embed(self.bound_model, self.layer, batch) for batch in batches]
 
     def _distances(self, chunks: list[Samples], stored: list[Tensor]) -> Tensor:
         distances, start = [], 0
         for chunk, current in zip(chunks, self._embed(chunks), strict=True):
-            own, start = stored[start : start + len(current)], start + len(current)
+            rows, start = stored[start : start + len(current)], start + len(current)
             if current.ndim == 3 and self._collate is None and is_tokenized(chunk):
-                own = [_padded(value, current.shape[1]) for value in own]
-            if other := {value.shape for value in own} - {current.shape[1:]}:
+                rows = [_padded(value, current.shape[1]) for value in rows]
+            if other := {value.shape for value in rows} - {current.shape[1:]}:
                 raise ValueError(
                     f"an embedding changed shape from {list(other.pop())} to "
                     f"{list(current.shape[1:])}; choose a layer= whose input keeps its size, "
                     "whatever the padding"
                 )
-            distances.append(cosine_distances(current, torch.stack(own).to(current)))
+            distances.append(cosine_distances(current, torch.stack(rows).to(current)))
         return torch.cat(distances)
 
     def _reference_directions(self, chunks: list[Samples]) -> Tensor:
         """Unit vectors, [B, E]. Any dimensions between are averaged, since they may be ragged."""
-        embeddings = self._reference.run(self._module, lambda: self._embed(chunks))
+        embeddings = self._reference.run(self.bound_model.module, lambda: self._embed(chunks))
         pooled = []
         for chunk, value in zip(chunks, embeddings, strict=True):
             if (
@@ -255,9 +263,9 @@ class EmbeddingRegularization(EpisodicStrategy):
         return normalize(torch.cat(pooled))
 
     def _add_memory(self, memory: TaskMemory) -> None:
-        embeddings = self._ranks.together(lambda: self._first_embeddings(memory))
+        embeddings = self.bound_model.ranks.together(lambda: self._first_embeddings(memory))
         if self.sampling == "reference" and not self._reference.tensors:
-            self._reference = _random_snapshot(self._module, self._generator)
+            self._reference = _random_snapshot(self.bound_model.module, self._generator)
         weights = torch.ones(memory.size, dtype=torch.float64, device="cpu")
         self._targets.append(_Targets(embeddings, weights, torch.zeros_like(weights)))
         super()._add_memory(memory)
@@ -278,7 +286,10 @@ class EmbeddingRegularization(EpisodicStrategy):
         """With NaN at the tokens that the loss ignores, such as padding."""
         if embeddings.ndim == 2:
             return embeddings
-        with extra_pass(self._module), contextlib.suppress(ValueError):  # It may give no logits.
+        with (
+            self.bound_model.extra_pass(),
+            contextlib.suppress(ValueError),
+        ):  # It may give no logits.
             missing = self.scored_outputs(self._placed(samples).batch).isnan()
             for dim in (-1, 1) if missing.ndim == embeddings.ndim else ():
                 if (ignored := missing.all(dim)).shape == embeddings.shape[:-1] and ignored.any():
@@ -291,12 +302,12 @@ class EmbeddingRegularization(EpisodicStrategy):
         return {
             **super()._state(),
             "targets": targets,
-            "reference": self._reference.state(self._module),
+            "reference": self._reference.state(self.bound_model.module),
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         targets = [_Targets(**fields).copy() for fields in state["targets"]]
-        reference = Snapshot(cloned(state["reference"]), self._module)
+        reference = Snapshot(cloned(state["reference"]), self.bound_model.module)
         if self.sampling == "reference" and targets and not reference.tensors:
             raise ValueError('state has no reference network; it is not from sampling="reference"')
         super()._load_state(state)
@@ -316,3 +327,20 @@ def _random_snapshot(model: nn.Module, generator: torch.Generator) -> Snapshot:
             # Halved, so that recurrent weights contract.
             snapshot.tensors[name].copy_(noise * 0.5 * parameter[0].numel() ** -0.5)
     return snapshot
+
+
+def cosine_distances(current: Tensor, stored: Tensor) -> Tensor:
+    """1 - cosine for each sample, [B]. A stored zero has no direction to keep, and gives 0.
+
+    What is stored as NaN does not count.
+    """
+    if stored.ndim > 2:
+        counts = ~stored.isnan()
+        current, stored = current.where(counts, 0).flatten(1), stored.where(counts, 0).flatten(1)
+    length, stored_length = current.norm(dim=1), stored.norm(dim=1)
+    has_direction = stored_length > 0
+    stored_length = torch.where(has_direction, stored_length, 1)
+    # The true gradient grows as 1 / length. This one stays modest, and leads back.
+    length = torch.where(length > _COLLAPSED * stored_length, length, stored_length)
+    cosines = (current * stored).sum(1) / (length * stored_length)
+    return torch.where(has_direction, 1 - cosines, 0)

@@ -8,16 +8,16 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import Batch, Loss, Samples, first_two, require_samples
 from fastcl._checks import check_choice, checked_count, checked_non_negative
-from fastcl._model import extra_pass
-from fastcl._model_loss import ModelLoss
-from fastcl.strategies._fisher import MakeObjectives, sum_squared_gradients
-from fastcl.strategies._likelihood import checked_likelihood, checked_outputs
-from fastcl.strategies._memory import TaskMemory
-from fastcl.strategies._objectives import MOST_PASSES, model_labels, true_labels
-from fastcl.strategies._pace import Pace
-from fastcl.strategies._parameters import ByName, cloned, copy_of
+from fastcl._model.batch_format import BatchFormat
+from fastcl._model.batches import Batch, Samples, first_two, require_samples
+from fastcl._model.losses import Loss
+from fastcl._model.outputs import checked_outputs
+from fastcl._model.parameters import ByName, cloned, copy_of
+from fastcl.strategies._fisher.objectives import MOST_PASSES, model_labels, true_labels
+from fastcl.strategies._fisher.progress import Progress
+from fastcl.strategies._fisher.total import MakeObjectives, sum_squared_gradients
+from fastcl.strategies._memory.task import TaskMemory
 from fastcl.strategies._quadratic import QuadraticPenalty
 from fastcl.strategies.base import Options, Strategy
 
@@ -45,9 +45,9 @@ class EWC(Strategy):
         decay: Makes it online: one anchor, and `F = F_new + decay * F_old`.
         max_samples: Estimates F on a uniform sample of this size, not on the whole task.
         likelihood: `"categorical"` for softmax logits, `"bernoulli"` for sigmoid logits, or
-            `"gaussian"` for regression with variance 1. By default it is told from the loss.
+            `"gaussian"` for regression with variance 1. By default it is inferred from the loss.
         progress: Shows a progress bar in `end_task`.
-        options: `forward`, `loss`, `seed`, `process_group` and `batch_dim`, as for `Strategy`.
+        options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
     Example:
         >>> import torch
@@ -65,7 +65,6 @@ class EWC(Strategy):
         strength: float | Literal["auto"] = 10.0,
         fisher: str = "exact",
         decay: float | None = None,
-        *,
         max_samples: int | None = None,
         likelihood: str | None = None,
         progress: bool = False,
@@ -76,7 +75,8 @@ class EWC(Strategy):
         self.strength = (
             strength if strength == "auto" else checked_non_negative("strength", strength)
         )
-        self.fisher, self._given = fisher, checked_likelihood(likelihood)
+        self.fisher = fisher
+        self.batch_format = BatchFormat(likelihood=likelihood)
         self.decay = None if decay is None else checked_non_negative("decay", decay)
         if self.decay is not None and self.decay > 1:
             raise ValueError(f"decay must be in 0..1 or None, got {decay}")
@@ -92,7 +92,7 @@ class EWC(Strategy):
     @property
     def importance(self) -> ByName:
         """F by parameter name, summed over tasks. Parameters where it is zero are left out."""
-        self._parameters()  # Follows any renaming.
+        self.named_parameters()  # Follows any renaming.
         return cloned(self._quadratic.importance)
 
     def penalty(self, batch: Batch) -> Tensor:
@@ -100,11 +100,13 @@ class EWC(Strategy):
         if not self.strength:
             return zero
         half = 0.5 if isinstance(self.strength, str) else self.strength / 2
-        return self._quadratic.value(self._parameters(), half, zero + half * self._constant)
+        return self._quadratic.value(self.named_parameters(), half, zero + half * self._constant)
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        old = list(self._quadratic.terms(self._parameters()))  # A shrunken parameter fails early.
-        importance, parameters = self._fisher(loader, generator), self._parameters()
+        old = list(
+            self._quadratic.terms(self.named_parameters())
+        )  # A shrunken parameter fails early.
+        importance, parameters = self._fisher(loader, generator), self.named_parameters()
         if self.strength == "auto":
             _normalise(importance)
         anchor = {name: copy_of(parameters[name]) for name in importance}
@@ -120,26 +122,26 @@ class EWC(Strategy):
             constant += float((new * old_share * (here - old_anchor).square()).sum())
         if self.strength == "auto":
             importance = {
-                name: own.clamp_(max=_MOST_IMPORTANCE) for name, own in importance.items()
+                name: value.clamp_(max=_MOST_IMPORTANCE) for name, value in importance.items()
             }
         self._quadratic, self._constant = QuadraticPenalty(importance, anchor), constant
 
     def _fisher(self, loader: Iterable[Batch], generator: torch.Generator) -> ByName:
-        ranks, batches = self._ranks, self._cut.each(loader)
+        ranks, batches = self.bound_model.ranks, self.bound_model.cut_each(loader)
         length = _length_of(loader)
         if self.max_samples:
             chunks = self._sampled(batches, self.max_samples, generator)
             batches, length = iter(chunks), len(chunks)
-        placed = (Samples(self._place(own.batch), own.dims, own.size) for own in batches)
+        placed = map(self.bound_model.place_samples, batches)
         remedy = "pass a lower max_samples" if self.max_samples else "pass max_samples=500"
         remedy += ' or fisher="sampled"' if self.fisher == "exact" else ""
-        with Pace("EWC's Fisher", remedy, length, self.progress and not ranks.rank) as pace:
-            totals, own_count = ranks.together(
+        with Progress("EWC's Fisher", remedy, length, self.progress and not ranks.rank) as progress:
+            totals, rank_count = ranks.together(
                 lambda: sum_squared_gradients(
-                    self._module, self._forward, *self._objectives(placed, generator), pace.advance
+                    self.bound_model, *self._objectives(placed, generator), progress.advance
                 )
             )
-        count = sum(ranks.gather(own_count))
+        count = sum(ranks.gather(rank_count))
         require_samples(count)
         for name, total in totals.items():
             if not ranks.add_up(total).div_(count).isfinite().all():
@@ -159,31 +161,31 @@ class EWC(Strategy):
             sizes.add(samples.size)
             return samples
 
-        sample = TaskMemory.sample(map(measured, batches), count, generator, self._ranks)
-        return self._batched(sample.groups, max(sizes), None)
+        sample = TaskMemory.sample(map(measured, batches), count, generator, self.bound_model.ranks)
+        return self.bound_model.in_chunks(sample.groups, max(sizes), None)
 
     def _objectives(
         self, batches: Iterator[Samples], generator: torch.Generator
     ) -> tuple[MakeObjectives, Iterable[Samples]]:
         """With the batches that are left, from the first that shows the likelihood."""
         for samples in batches if self.fisher != "empirical" else ():
-            loss = self._loss_for(samples.batch)
+            loss = self.bound_model.loss_for(samples.batch)
             # A vocabulary's logits are costly, and two texts will usually do.
-            few = [first_two(samples.batch)] if isinstance(loss, ModelLoss) else []
+            few = [first_two(samples.batch)] if loss.may_span_vocabulary else []
             for batch in [*few, samples.batch]:
-                with torch.no_grad(), extra_pass(self._module):
+                with torch.no_grad(), self.bound_model.extra_pass():
                     output = checked_outputs(self.run_model(batch), f'fisher="{self.fisher}"')
-                if likelihood := self._tell(output, batch, self._given):
+                if likelihood := self.bound_model.likelihood(output, batch, "EWC"):
                     estimate = self._estimate_for(output, loss)
                     objectives = partial(model_labels, estimate, likelihood, loss, generator)
                     return objectives, itertools.chain([samples], batches)
-        return lambda output, own: true_labels(self._loss_for(own.batch), output, own), batches
+        return partial(true_labels, self.bound_model), batches
 
     def _estimate_for(self, output: Tensor, loss: Loss) -> str:
-        is_on_tokens = isinstance(loss, ModelLoss) and output.ndim > 2
+        is_on_tokens = loss.may_span_vocabulary and output.ndim > 2
         if self.fisher != "exact" or not is_on_tokens or output[0].numel() <= MOST_PASSES:
             return self.fisher
-        self._warn_once(
+        self.bound_model.warn_once(
             "estimate",
             f"the exact Fisher would take {output[0].numel():,} backward passes for each text, so "
             'a label is drawn for each token; pass fisher="sampled" to say so yourself',
@@ -203,10 +205,10 @@ class EWC(Strategy):
 
 def _normalise(fisher: ByName) -> None:
     """In place. Dividing first cannot overflow, however small the Fisher is."""
-    total = sum(float(own.sum()) for own in fisher.values())
-    count = sum(own.numel() for own in fisher.values())
-    for own in fisher.values() if total else ():
-        own.div_(total).mul_(_MEAN_IMPORTANCE * count).clamp_(max=_MOST_IMPORTANCE)
+    total = sum(float(value.sum()) for value in fisher.values())
+    count = sum(value.numel() for value in fisher.values())
+    for value in fisher.values() if total else ():
+        value.div_(total).mul_(_MEAN_IMPORTANCE * count).clamp_(max=_MOST_IMPORTANCE)
 
 
 def _length_of(loader: Any) -> int | None:

@@ -6,14 +6,14 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import Samples, default_loss
 from fastcl._checks import checked_count
-from fastcl.strategies._episodic import EpisodicStrategy, MemoryOptions
-from fastcl.strategies._gradients import FlatLayout
-from fastcl.strategies._memory import TaskMemory
+from fastcl._model.batches import Samples
+from fastcl._model.gradients import FlatLayout
+from fastcl.strategies._memory.draw import Draw
+from fastcl.strategies._memory.task import TaskMemory
 from fastcl.strategies._perceptron import Layer, fill_rows, layers_behind
 from fastcl.strategies._projecting import Projector
-from fastcl.strategies.draw import Draw
+from fastcl.strategies.episodic import EpisodicStrategy, MemoryOptions
 
 _TASKS_AT_ONCE = 12
 
@@ -67,7 +67,7 @@ class GEM(EpisodicStrategy):
 
     def before_step(self) -> None:
         if self._memories:
-            self._projector.project(self._module, len(self._memories), self._fill, self._ranks)
+            self._projector.project(self.bound_model, len(self._memories), self._fill)
 
     def _fill(self, layout: FlatLayout, tasks: range, rows: Tensor) -> None:
         references = [
@@ -80,12 +80,12 @@ class GEM(EpisodicStrategy):
             part = slice(first, first + _TASKS_AT_ONCE)
             if not self._fill_at_once(layout, tasks[part], references[part], rows[part]):
                 for row, reference in zip(rows[part], references[part], strict=True):
-                    reference._write_gradient(layout, row)
+                    reference.write_gradient(layout, row)
 
     def _all_of(self, memory: TaskMemory) -> Draw:
         if memory not in self._whole:
             self._whole[memory] = Draw(
-                self, self._in_chunks(memory.groups), memory.size, self._dtypes
+                self.bound_model, self._in_chunks(memory.groups), memory.size, self._dtypes
             )
         return self._whole[memory]
 
@@ -93,15 +93,15 @@ class GEM(EpisodicStrategy):
         self, layout: FlatLayout, tasks: range, references: list[Draw], rows: Tensor
     ) -> bool:
         """Takes one pass for all rows if the model is a plain perceptron, and says if it did."""
-        if self._is_perceptron is False or self._loss is not default_loss or len(rows) < 2:
+        if self._is_perceptron is False or not self.bound_model.loss.is_default or len(rows) < 2:
             return False
-        chunks = [chunk for own in references for chunk in own._chunks]
-        if any(len(own._chunks) != 1 for own in references) or not _are_alike(chunks):
+        chunks = [chunk for draw in references for chunk in draw.chunks]
+        if any(len(draw.chunks) != 1 for draw in references) or not _are_alike(chunks):
             return False
 
         def run(samples: Samples) -> tuple[Any, Tensor, list[Layer] | None]:
             batch = self._placed(samples).batch
-            logits = self._forward(self._module, batch)
+            logits = self.bound_model.run(batch)
             layers = layers_behind(logits, batch[0], layout)
             self._is_perceptron = layers is not None
             return logits, batch[-1], layers
@@ -112,7 +112,7 @@ class GEM(EpisodicStrategy):
         logits, y, layers = run(self._join(tasks, chunks))
         if layers is not None:
             zero = logits.new_zeros(())
-            counts = torch.stack([zero + own._total_count for own in references])
+            counts = torch.stack([zero + draw.total_count for draw in references])
             fill_rows(rows, layout, layers, logits, y, 1 / counts.clamp(min=1))
         return layers is not None
 

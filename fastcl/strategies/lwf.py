@@ -7,20 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastcl._batches import Batch, Samples, batches_of, default_loss, logits_of, require_samples
 from fastcl._checks import checked_callable, checked_count, checked_non_negative, checked_positive
-from fastcl._model import extra_pass
-from fastcl._precision import widened
-from fastcl.strategies._likelihood import (
+from fastcl._model.batch_format import BatchFormat
+from fastcl._model.batches import Batch, Samples, batches_of, require_samples
+from fastcl._model.losses import CrossEntropy
+from fastcl._model.outputs import (
     BERNOULLI,
     GAUSSIAN,
     LIKELIHOODS,
     Likelihood,
-    checked_likelihood,
     checked_outputs,
+    logits_of,
 )
-from fastcl.strategies._parameters import cloned
-from fastcl.strategies._snapshot import Snapshot
+from fastcl._model.parameters import cloned
+from fastcl._model.snapshot import Snapshot
+from fastcl._precision import widened
 from fastcl.strategies.base import Options, Strategy
 
 OldOutputs = Callable[[nn.Module, Batch, int], Tensor]
@@ -43,8 +44,8 @@ class LwF(Strategy):
             several heads or masked logits needs its own.
         likelihood: `"categorical"` for softmax logits, `"bernoulli"` for sigmoid logits, whose
             divergences are summed, or `"gaussian"` for regression, where the penalty is `strength`
-            times half the squared distance. By default it is told from the loss.
-        options: `forward`, `loss`, `seed`, `process_group` and `batch_dim`, as for `Strategy`.
+            times half the squared distance. By default it is inferred from the loss.
+        options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
     Example:
         >>> import torch
@@ -56,13 +57,14 @@ class LwF(Strategy):
         True
     """
 
+    is_penalty_over_batch = True
+
     def __init__(
         self,
         model: nn.Module,
         strength: float = 1.0,
         temperature: float = 2.0,
         old_outputs: OldOutputs | None = None,
-        *,
         likelihood: str | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -70,27 +72,29 @@ class LwF(Strategy):
         self.strength = checked_non_negative("strength", strength)
         self.temperature = checked_positive("temperature", temperature)
         self._old_outputs = checked_callable("old_outputs", old_outputs)
-        self._teacher = Snapshot({}, self._module)
+        self._teacher = Snapshot({}, self.bound_model.module)
         self._width: int | None = None
-        self._given = checked_likelihood(likelihood)
+        self.batch_format = BatchFormat(likelihood=likelihood)
         self._likelihood: Likelihood | None = None
 
     def penalty(self, batch: Batch) -> Tensor:
         if not self.tasks_done or not self.strength:
             return super().penalty(batch)
-        teacher = self._teacher.run(self._module, lambda: self._logits(batch))
-        with extra_pass(self._module):
+        teacher = self._teacher.run(self.bound_model.module, lambda: self._logits(batch))
+        with self.bound_model.extra_pass():
             student = self._logits(batch)
-            # After a state of format 1 or an empty shard, it is told from the batch at hand.
+            # After a state of format 1 or an empty shard, it is inferred from the batch at hand.
             likelihood = self._likelihood = self._likelihood or self._likelihood_on(batch)
             if likelihood is None:
                 return super().penalty(batch)
             counted = self._counted(likelihood, student, batch)
 
-        rows = [widened(likelihood.rows(own)[..., : self._width]) for own in (teacher, student)]
+        rows = [
+            widened(likelihood.rows(logits)[..., : self._width]) for logits in (teacher, student)
+        ]
         if counted is None:
             return self.strength * self._divergences(likelihood, *rows).mean()
-        divergences = self._divergences(likelihood, *(own.where(counted, 0) for own in rows))
+        divergences = self._divergences(likelihood, *(logits.where(counted, 0) for logits in rows))
         return self.strength * divergences.sum() / counted.sum().clamp(min=1)
 
     def _divergences(self, likelihood: Likelihood, teacher: Tensor, student: Tensor) -> Tensor:
@@ -111,8 +115,8 @@ class LwF(Strategy):
 
     def _logits(self, batch: Batch) -> Tensor:
         if self._old_outputs is None:
-            return checked_outputs(self._forward(self._module, batch), "LwF")
-        logits = self._old_outputs(self._module, batch, max(self.tasks_done, 1))
+            return checked_outputs(self.bound_model.run(batch), "LwF")
+        logits = self._old_outputs(self.bound_model.module, batch, max(self.tasks_done, 1))
         return checked_outputs(logits, "LwF")
 
     def _counted(self, likelihood: Likelihood, logits: Tensor, batch: Batch) -> Tensor | None:
@@ -125,7 +129,7 @@ class LwF(Strategy):
                 output = logits_of(self.run_model(batch))
         if not isinstance(output, Tensor) or output.ndim != logits.ndim:
             return None
-        counted = likelihood.counted(self._loss_for(batch), output, batch)
+        counted = self.bound_model.loss_for(batch).counted(likelihood, output, batch)
         is_alike = counted is not None and counted.shape[:-1] == positions
         return counted.any(-1, keepdim=True) if counted is not None and is_alike else None
 
@@ -133,22 +137,22 @@ class LwF(Strategy):
     def _likelihood_on(self, batch: Batch) -> Likelihood | None:
         output = logits_of(self.run_model(batch))
         if self._old_outputs is None or (isinstance(output, Tensor) and output.ndim):
-            return self._tell(checked_outputs(output, "LwF"), batch, self._given)
+            return self.bound_model.likelihood(checked_outputs(output, "LwF"), batch, "LwF")
         # The loss reads something else than logits, so only the targets can tell.
-        return self._tell(self._logits(batch), batch, self._given, default_loss)
+        return self.bound_model.likelihood(self._logits(batch), batch, "LwF", CrossEntropy())
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        likelihood, width = self._ranks.together(lambda: self._survey(loader))
-        width = max(self._ranks.gather(width))
+        likelihood, width = self.bound_model.ranks.together(lambda: self._survey(loader))
+        width = max(self.bound_model.ranks.gather(width))
         require_samples(width)
-        self._teacher, self._likelihood = Snapshot.of(self._module), likelihood
+        self._teacher, self._likelihood = Snapshot.of(self.bound_model.module), likelihood
         self._width = width if self._old_outputs is None else None
 
     @torch.no_grad()
     def _survey(self, loader: Iterable[Batch]) -> tuple[Likelihood | None, int]:
         """With the width of `forward`: 1 where it is not needed, and 0 if no batch counts."""
-        with extra_pass(self._module):
-            for batch in map(self._place, batches_of(loader)):
+        with self.bound_model.extra_pass():
+            for batch in map(self.bound_model.place, batches_of(loader)):
                 if likelihood := self._likelihood_on(batch):
                     if self._old_outputs is not None:
                         return likelihood, 1
@@ -156,17 +160,21 @@ class LwF(Strategy):
         return None, 0
 
     def _state(self) -> dict[str, Any]:
-        told = self._likelihood and [self._likelihood.kind, self._likelihood.dim]
+        stored = self._likelihood and [self._likelihood.kind, self._likelihood.dim]
         return {
-            "teacher": self._teacher.state(self._module),
+            "teacher": self._teacher.state(self.bound_model.module),
             "width": self._width,
-            "likelihood": told,
+            "likelihood": stored,
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         width = None if state["width"] is None else checked_count("width", state["width"])
-        told = state["likelihood"] if state["format"] > 1 else None
-        if told is not None and (len(told) != 2 or told[0] not in LIKELIHOODS):
-            raise ValueError(f"state is damaged: its likelihood is {told!r}")
-        self._teacher = Snapshot(cloned(state["teacher"]), self._module)
-        self._width, self._likelihood = width, told and Likelihood(self._given or told[0], told[1])
+        stored = state["likelihood"] if state["format"] > 1 else None
+        if stored is not None and (len(stored) != 2 or stored[0] not in LIKELIHOODS):
+            raise ValueError(f"state is damaged: its likelihood is {stored!r}")
+        self._teacher = Snapshot(cloned(state["teacher"]), self.bound_model.module)
+        declared = self.bound_model.declared.likelihood
+        self._width, self._likelihood = (
+            width,
+            stored and Likelihood(declared or stored[0], stored[1]),
+        )

@@ -8,7 +8,7 @@ class Naive(Strategy):
 
     Args:
         model: The network to train.
-        forward, loss, seed, process_group, batch_dim: As for `Strategy`.
+        forward, loss, seed, process_group, batch_dim, batch_format: As for `Strategy`.
 
     Example:
         >>> import torch

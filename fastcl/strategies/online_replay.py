@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
+from fastcl.strategies._memory.reservoir import Reservoir
 from fastcl.strategies.base import Options, Strategy
-from fastcl.strategies.reservoir import Reservoir
 
 
 class OnlineReplay(Strategy):
@@ -20,7 +20,7 @@ class OnlineReplay(Strategy):
         capacity: Samples kept, over all time and all ranks.
         sample_size: Samples drawn per optimizer step.
         collate, chunk_size: As for `Reservoir`.
-        options: `forward`, `loss`, `seed`, `process_group` and `batch_dim`, as for `Strategy`.
+        options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
     Example:
         >>> import torch

@@ -4,9 +4,9 @@ from typing import Unpack
 
 from torch import Tensor, nn
 
-from fastcl._batches import Batch
 from fastcl._checks import checked_count
-from fastcl.strategies._episodic import MemoryOptions, PooledStrategy
+from fastcl._model.batches import Batch
+from fastcl.strategies.episodic import MemoryOptions, PooledStrategy
 
 
 class Replay(PooledStrategy):
@@ -34,7 +34,6 @@ class Replay(PooledStrategy):
         self,
         model: nn.Module,
         memory_size: int = 256,
-        *,
         sample_size: int = 32,
         **options: Unpack[MemoryOptions],
     ) -> None:

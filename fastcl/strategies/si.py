@@ -7,13 +7,13 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import Batch
 from fastcl._checks import checked_non_negative, checked_positive
 from fastcl._foreach import copies
-from fastcl._model import outside_inference_mode
+from fastcl._model.batches import Batch
+from fastcl._model.gradients import require_gradients
+from fastcl._model.parameters import ByName, cloned, copy_of, following
+from fastcl._model.passes import outside_inference_mode
 from fastcl.ops._pull import Term, pull
-from fastcl.strategies._gradients import require_gradients
-from fastcl.strategies._parameters import ByName, cloned, copy_of, following
 from fastcl.strategies._quadratic import QuadraticPenalty
 from fastcl.strategies.base import Options, Strategy
 
@@ -33,7 +33,7 @@ class SI(Strategy):
         model: The network to protect.
         strength: Weight of the penalty.
         damping: Bounds the importance of a weight that has hardly moved.
-        options: `forward`, `loss`, `seed`, `process_group` and `batch_dim`, as for `Strategy`.
+        options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
     Example:
         >>> import torch
@@ -63,19 +63,19 @@ class SI(Strategy):
     @property
     def importance(self) -> ByName:
         """Omega by parameter name. Parameters where it is zero are left out."""
-        self._parameters()  # Follows any renaming.
+        self.named_parameters()  # Follows any renaming.
         return cloned(self._quadratic.importance)
 
     @torch.no_grad()
     def penalty(self, batch: Batch) -> Tensor:
-        return self._quadratic.value(self._parameters(), self.strength, super().penalty(batch))
+        return self._quadratic.value(self.named_parameters(), self.strength, super().penalty(batch))
 
     @torch.no_grad()
     def before_step(self) -> None:
-        parameters = self._parameters()
+        parameters = self.named_parameters()
         require_gradients(parameters.values())
         penalised = list(self._quadratic.terms(parameters)) if self.strength else []
-        if not self._is_repeating:
+        if not self.bound_model.is_repeating:
             self.after_step()  # in case the loop left it out
             self._open(parameters)
         terms = []
@@ -126,9 +126,11 @@ class SI(Strategy):
                 "before_step() and after_step() around the optimizer's own"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        importance = {name: old for name, _, old, _ in self._quadratic.terms(self._parameters())}
+        importance = {
+            name: old for name, _, old, _ in self._quadratic.terms(self.named_parameters())
+        }
         ends = {}
-        for name, parameter in self._parameters().items():
+        for name, parameter in self.named_parameters().items():
             if name in importance or name in self._start:
                 ends[name] = copy_of(parameter)
             if name in self._path:

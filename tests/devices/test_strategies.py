@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from fastcl._batches import leaves, map_leaves
+from fastcl._model.batches import leaves, map_leaves
+from fastcl._model.gradients import FlatLayout
 from fastcl.metrics import evaluate
 from fastcl.nn import TaskMask
-from fastcl.strategies import EWC, SI
-from fastcl.strategies._gradients import FlatLayout
+from fastcl.strategies import EWC, SI, BatchFormat
 
 LOOSE = 1e-3
 
@@ -95,6 +95,17 @@ def test_lengths_stay_on_the_cpu(device, name, is_loader_on_cpu):
     assert evaluate(strategy.model, [(x, lengths, y)]) == evaluate(
         expected.model, [(x, lengths, y)]
     )
+
+
+@pytest.mark.parametrize("on_cpu", [None, [1]])
+def test_lengths_beside_time_major_sequences(device, on_cpu):
+    def forward(model, batch):
+        return model(batch[0].transpose(0, 1), batch[1])
+
+    options = {"forward": forward, "batch_format": BatchFormat(on_cpu=on_cpu)}
+    strategy = STRATEGIES["replay"](Packing().to(device), **options)
+    strategy.end_task([(torch.randn(5, 6, 3), torch.randint(1, 6, (6,)), torch.randint(4, (6,)))])
+    assert strategy.batch_format == BatchFormat({0: 1, 1: 0, 2: 0}, on_cpu=[1])
 
 
 @pytest.mark.parametrize("loss", [None, own_loss])

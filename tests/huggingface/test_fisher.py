@@ -6,7 +6,9 @@ from helpers import assert_near
 from torch import nn
 from transformer_cases import KINDS, collate, in_batches, make_model, make_texts
 
-from fastcl.strategies import EWC, _fisher, _objectives, _pace, ewc
+from fastcl.strategies import EWC, ewc
+from fastcl.strategies._fisher import objectives, progress
+from fastcl.strategies._fisher import total as summing
 
 
 def fisher_of(model, loader, **options):
@@ -31,8 +33,8 @@ def assert_is_mean_square(importance, model, values, count):
 @pytest.fixture
 def lone_passes(monkeypatch):
     """The number of parameters in each pass on a single sample."""
-    counts, add = [], _fisher._add_alone
-    monkeypatch.setattr(_fisher, "_add_alone", lambda *a: counts.append(len(a[1])) or add(*a))
+    counts, add = [], summing._add_alone
+    monkeypatch.setattr(summing, "_add_alone", lambda *a: counts.append(len(a[1])) or add(*a))
     return counts
 
 
@@ -53,14 +55,14 @@ def test_empirical_equals_brute_force_in_batches(kind, has_lora, lone_passes):
 
 def test_sampled_equals_brute_force_with_tied_weights(monkeypatch, lone_passes):
     model, texts, drawn = make_model("causal"), make_texts("causal", 0, 7), []
-    draw = _objectives._categorical
+    draw = objectives._categorical
 
     def watched(estimate, generator, rows):
         values, slopes = draw(estimate, generator, rows)
         drawn.extend(slopes.argmax(-1))  # Only the label's is positive.
         return values, slopes
 
-    monkeypatch.setattr(_objectives, "_categorical", watched)
+    monkeypatch.setattr(objectives, "_categorical", watched)
     importance = fisher_of(model, in_batches(texts, 4), fisher="sampled")
     values = []
     for text, labels in zip(texts, drawn, strict=True):
@@ -126,7 +128,7 @@ def test_a_language_models_default_draws_a_label_for_each_token(monkeypatch):
 )
 def test_a_long_end_task_says_so_within_its_first_batch(monkeypatch, form, options, message):
     clock = itertools.count(0, 10)  # Each of the three classes' passes takes ten seconds.
-    monkeypatch.setattr(_pace, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     batches = in_batches(make_texts("classifier", 0, 40), 2)
     # Warnings are errors here, so it stops where it first says so.
     with pytest.raises(RuntimeWarning, match=f'{message} or fisher="sampled"'):
@@ -136,10 +138,10 @@ def test_a_long_end_task_says_so_within_its_first_batch(monkeypatch, form, optio
 
 def test_a_slow_start_is_not_taken_for_the_pace(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(_pace, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def run(seconds_a_part):
-        pace = _pace.Pace("The pass", "wait", 2, is_shown=False)
+        pace = progress.Progress("The pass", "wait", 2, is_shown=False)
         for _ in range(2):
             now[0] += 8  # A pass over the whole batch, which leaves some layers to each sample.
             pace.advance(0)

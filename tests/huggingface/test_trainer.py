@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -169,16 +170,19 @@ def test_gradient_checkpointing_changes_nothing(name, is_reentrant, tmp_path):
 @pytest.mark.parametrize("name", ["gem", "replay", "ewc empirical", "lwf", "si"])
 def test_bfloat16(name, tmp_path):
     tasks, strategy = tasks_of("classifier"), build(name, "classifier")
-    dtypes = {"penalty": set(), "before_step": set(), "end_task": set()}
+    dtypes, seen = {"penalty": set(), "before_step": set(), "end_task": set()}, []
+    strategy.model.classifier.register_forward_hook(
+        lambda _, __, output: seen.append(output.dtype) if torch.is_grad_enabled() else None
+    )
 
-    def record(module, inputs, output):
-        frame = sys._getframe()
-        while frame and frame.f_code.co_name not in dtypes:
-            frame = frame.f_back
-        if frame and torch.is_grad_enabled():
-            dtypes[frame.f_code.co_name].add(output.dtype)
+    def watched(name, hook, *arguments):
+        seen.clear()
+        result = hook(*arguments)
+        dtypes[name].update(seen)
+        return result
 
-    strategy.model.classifier.register_forward_hook(record)
+    for hook in dtypes:
+        setattr(strategy, hook, partial(watched, hook, getattr(strategy, hook)))
     model = by_trainer(strategy, tasks, tmp_path, bf16=True)
     assert 0 < distance(model, by_plain_loop(build(name, "classifier"), tasks)) < 0.02
     assert dtypes["penalty"] == ({torch.bfloat16} if name in ("replay", "lwf") else set())

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from fastcl._model import extra_pass
+from fastcl._model.passes import extra_pass
 from fastcl.strategies import SI, EmbeddingRegularization, LwF, OnlineReplay, Replay
 
 every_method = pytest.mark.parametrize("name", METHODS)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from helpers import reloaded
 
-from fastcl._batches import Samples
+from fastcl._model.batches import Samples
 from fastcl._ranks import Ranks
-from fastcl.strategies._memory import TaskMemory
+from fastcl.strategies._memory.task import TaskMemory
 
 Pair = namedtuple("Pair", ["x", "names"])
 

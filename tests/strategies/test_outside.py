@@ -53,7 +53,7 @@ def test_state_of_another_class_is_refused(source, target):
 
 
 @pytest.mark.parametrize(("source", "target"), [(EWC, Logged), (Logged, EWC)])
-def test_a_plain_subclass_shares_state_with_its_base_as_it_did_when_released(source, target):
+def test_a_plain_subclass_shares_state_with_its_base(source, target):
     first, second = trained(source), target(make_model())
     second.load_state_dict(first.state_dict())
     assert same_bits(second.importance, first.importance)
@@ -70,29 +70,6 @@ def test_a_buffer_that_nothing_saves_is_named(base):
         state = trained(Forgetful).state_dict()
     with pytest.warns(RuntimeWarning, match="leaves out buffer"):
         Forgetful(make_model()).load_state_dict(reloaded(state))
-
-
-def test_the_private_hooks_and_any_attribute_name_still_work():
-    class Released(Strategy):
-        def __init__(self, model):
-            super().__init__(model)
-            self.generator = self.run_model = self.compute_loss = "its own"
-            self.total = torch.zeros(())
-
-        def _consolidate(self, loader, generator):
-            self.total = sum(y.sum() + 1 for _, y in loader)
-
-        def _state(self):
-            return {"total": self.total}
-
-        def _load_state(self, state):
-            self.total = state["total"]
-
-    first, second = trained(Released), Released(make_model())
-    state = first.state_dict() | {"strategy": "Strategy"}  # as 0.1.0 stored it
-    del state["extends"]
-    second.load_state_dict(state)
-    assert second.total == first.total > 0
 
 
 def test_a_failed_task_or_load_changes_nothing():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastcl._batches import leaves, map_leaves
+from fastcl._model.batches import leaves, map_leaves
 from fastcl.data.samples import SampleSet
 from fastcl.experiments.recipe import Recipe
 from fastcl.experiments.scenarios.stream import Batch, Stream

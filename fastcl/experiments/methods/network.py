@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fastcl._batches import Samples, default_loss, map_leaves
 from fastcl._devices import in_float64
-from fastcl._model import dtype_of
-from fastcl._wrappers import unwrapped
+from fastcl._model.batches import Samples, map_leaves
+from fastcl._model.bound import BoundModel
+from fastcl._model.layer_inputs import embed
+from fastcl._model.parameters import dtype_of
+from fastcl._model.wrappers import unwrapped
 from fastcl.data import collate_sequences
 from fastcl.data.samples import SampleSet
 from fastcl.estimators.linear_memory import learning_memories, start_memory
@@ -22,7 +24,6 @@ from fastcl.experiments.recipe import COPY, IMAGES, SEQUENCES, SettingError
 from fastcl.experiments.scenarios.stream import Batch
 from fastcl.nn import LMN, ProgressiveRNN, TaskMask
 from fastcl.strategies import Naive, Strategy
-from fastcl.strategies._layer_inputs import embed
 
 _DRIFT_SAMPLES = 100
 
@@ -45,9 +46,9 @@ class NetworkLearner(Learner):
         if unwrapped(self.strategy.model) is not unwrapped(self.model):
             raise SettingError("a method must build a new strategy on the model that it is given")
         # Under the default loss, GEM and EWC have faster paths.
-        loss = self.loss if self._is_recurrent else default_loss
+        loss = self.loss if self._is_recurrent else None
         is_padded = self.stream.kind == SEQUENCES and not self._takes_x_alone
-        self.strategy._fill_in_defaults(
+        self.strategy.bound_model.fill_in(
             self.forward, loss, collate_sequences if is_padded else None
         )
 
@@ -105,7 +106,7 @@ class NetworkLearner(Learner):
         (batch,) = map(self.prepared, self._drift_samples().batches(_DRIFT_SAMPLES))
         with self.evaluating():
             try:
-                inputs = embed(self.model, None, self.forward, Samples.of(batch))
+                inputs = embed(BoundModel(self.model, self.forward), None, Samples.of(batch))
             except ValueError:  # The user's model has no such layer, and so gets no such chart.
                 inputs = None
         return None if inputs is None else normalize(inputs.flatten(1)).cpu()

@@ -62,7 +62,7 @@ class Group:
 
 
 def classes_of(run: Run, results: Results) -> list[list[str]] | None:
-    """Those of each task. A run stored by 0.1.0 has only its experiment's, which may not fit."""
+    """Those of each task. The first release stored only the experiment's, which may not fit."""
     classes = run.task_classes or results.settings["tasks"]
     return classes if len(classes) == len(run.accuracy_matrix) else None
 

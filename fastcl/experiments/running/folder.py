@@ -91,7 +91,7 @@ def _earlier_results(folder: Path, fresh: Results, resume: bool) -> Results | No
     if BEFORE_THEY_EXISTED.keys() - earlier.settings.keys():
         earlier.settings = BEFORE_THEY_EXISTED | earlier.settings
         earlier.notes.append(
-            "This experiment goes on as fastcl 0.1.0 began it: with scaling fitted on all tasks, "
+            "This experiment goes on as it began: with scaling fitted on all tasks, "
             "and no bound on an LMN's memory."
         )
     return earlier

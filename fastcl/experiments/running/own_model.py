@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastcl._batches import leaves
 from fastcl._checks import one_line
+from fastcl._model.batches import leaves
 from fastcl.experiments.methods.network import NetworkLearner
 from fastcl.experiments.recipe import SettingError
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from fastcl._batches import leaves
+from fastcl._model.batches import leaves
 from fastcl.data import DataError, LabelledData, Sequences
 from fastcl.data._labels import label_order, label_texts
 from fastcl.data.samples import SampleSet

@@ -1,0 +1,1 @@
+"""All that touches the user's model, with `BoundModel` on top. It knows of no strategy."""

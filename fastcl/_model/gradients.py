@@ -1,0 +1,91 @@
+"""The gradients of many parameters as one vector."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fastcl._foreach import for_pairs
+from fastcl._precision import HALVES
+
+
+def require_gradients(parameters: Iterable[Tensor]) -> None:
+    if all(parameter.grad is None for parameter in parameters):
+        raise RuntimeError("no parameter has a gradient; call backward() before before_step()")
+
+
+class FlatLayout:
+    """Lays parameters end to end, in at least float32, on the device of the first."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = list(parameters)
+        require_gradients(self.parameters)
+        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.size = sum(self.sizes)
+        self.device = self.parameters[0].device
+        is_wide = any(parameter.dtype == torch.float64 for parameter in self.parameters)
+        self.dtype = torch.float64 if is_wide else torch.float32
+
+    def empty(self, *leading: int) -> Tensor:
+        return torch.empty(*leading, self.size, dtype=self.dtype, device=self.device)
+
+    def current(self) -> Tensor:
+        """A copy of every `.grad`, with zeros for those that are None."""
+        vector = self.empty()
+        self._fill(vector, [parameter.grad for parameter in self.parameters])
+        return vector
+
+    def fill_with_gradient(self, vector: Tensor, losses: Iterable[Tensor]) -> None:
+        """Writes the gradient of the sum of `losses`, holding one graph at a time."""
+        is_first = True
+        for loss in losses:
+            if loss.requires_grad:  # Otherwise all that this loss used is frozen.
+                grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+                self._fill(vector, grads, add=not is_first)
+                is_first = False
+        if is_first:
+            vector.zero_()
+
+    @torch.no_grad()
+    def _fill(self, vector: Tensor, grads: Sequence[Tensor | None], add: bool = False) -> None:
+        pairs = list(zip(self._views(vector), grads, strict=True))
+        present = [(target, grad.to_dense()) for target, grad in pairs if grad is not None]
+        if add:
+            for_pairs(torch._foreach_add_, ((view, grad.to(self.device)) for view, grad in present))
+            return
+        if len(present) < len(pairs):
+            torch._foreach_zero_([target for target, grad in pairs if grad is None])
+        for_pairs(torch._foreach_copy_, present)
+
+    @torch.no_grad()
+    def assign(self, vector: Tensor, condition: Tensor | None = None) -> bool:
+        """Makes `vector` the gradient, unless `condition` is false. It reads the device once."""
+        views = self._views(vector)
+        # Even a zero gradient would let momentum and weight decay move an idle parameter.
+        idle = [view for p, view in zip(self.parameters, views, strict=True) if p.grad is None]
+        flags = [torch.stack(torch._foreach_norm(idle, 1)) != 0] if idle else []
+        flags += [] if condition is None else [condition[None]]
+        answers = torch.cat(flags).tolist() if flags else []
+        if condition is not None and not answers.pop():
+            return False
+        within_range = {
+            dtype: self._views(vector.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))
+            for dtype in {parameter.dtype for parameter in self.parameters} & {*HALVES}
+        }
+        is_reached, pairs = iter(answers), []
+        for index, parameter in enumerate(self.parameters):
+            values = within_range.get(parameter.dtype, views)[index]
+            if parameter.grad is None:
+                if not next(is_reached):
+                    continue
+                parameter.grad = torch.empty_like(parameter)
+            if parameter.grad.is_sparse:
+                parameter.grad = values.to(parameter).to_sparse(parameter.grad.sparse_dim())
+            else:
+                pairs.append((parameter.grad, values))
+        for_pairs(torch._foreach_copy_, pairs)
+        return True
+
+    def _views(self, vector: Tensor) -> list[Tensor]:
+        pieces = zip(vector.split_with_sizes(self.sizes), self.parameters, strict=True)
+        return [piece.view_as(parameter) for piece, parameter in pieces]

@@ -1,0 +1,1 @@
+"""What is learned by trying the user's model or loss."""

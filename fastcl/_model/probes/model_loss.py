@@ -1,0 +1,66 @@
+"""Finds the loss that a model computes itself from a mapping, as Hugging Face's do."""
+
+import torch
+from torch import Tensor, nn
+
+from fastcl._model.batch_format import BatchFormat
+from fastcl._model.batches import IGNORED_LABEL, LABELS, Batch, Forward, first_two
+from fastcl._model.defaults import default_forward
+from fastcl._model.losses import CLASSES, FORMULAS, INEXACT, ModelLoss
+from fastcl._model.outputs import UNKNOWN, field_of, logits_of
+from fastcl._model.passes import trial_pass
+from fastcl._model.probes.trials import Trials
+
+
+def probe_model_loss(
+    model: nn.Module, forward: Forward, batch: Batch, declared: BatchFormat, trials: Trials
+) -> ModelLoss:
+    """Tries the model on a batch that is on its device, for the fields that are not declared."""
+    batch, formula, shift = first_two(batch), declared.model_loss, declared.label_shift
+    unknown = ModelLoss(formula or UNKNOWN, shift or 0)
+    if not isinstance(labels := batch.get(LABELS), Tensor) or (formula and shift is not None):
+        return unknown
+    with trial_pass(model):
+        output = forward(model, batch)
+        logits, value = logits_of(output), field_of(output, "loss")
+        if not isinstance(logits, Tensor):
+            return unknown
+        is_by_class = not labels.is_floating_point() and logits.numel() > labels.numel()
+        if shift is None:
+            shift = _label_shift(model, batch, trials) if is_by_class and logits.ndim > 2 else 0
+
+    if shift is None and formula not in (None, UNKNOWN):
+        message = "nothing shows whether the model shifts its labels; declare label_shift too"
+        raise ValueError(message) from trials.cause
+    if shift is None:
+        return unknown
+    if formula or value is None:
+        return ModelLoss(formula or (CLASSES if is_by_class else UNKNOWN), shift)
+    for loss in (ModelLoss(name, shift) for name in ([CLASSES] if is_by_class else FORMULAS)):
+        ours = Trials().attempt(loss, logits.detach(), batch)  # The shapes may not suit it.
+        if ours is not None and _are_equal(ours, value, logits.dtype):
+            return loss
+    fits = is_by_class and logits.shape[:-1].numel() == labels.numel()
+    return ModelLoss(INEXACT if fits else UNKNOWN, shift)
+
+
+def _label_shift(model: nn.Module, batch: Batch, trials: Trials) -> int | None:
+    """A causal model never reads the first label, whatever its loss. None if that is unclear."""
+    labels, tokens = batch[LABELS], batch.get("input_ids")
+    ignored = torch.full_like(labels, IGNORED_LABEL)
+    first_alone = ignored.clone()
+    first_alone[..., 0] = 0
+    without, with_first = (
+        field_of(trials.attempt(default_forward, model, {**batch, LABELS: y}), "loss")
+        for y in (ignored, first_alone)
+    )
+    if isinstance(without, Tensor) and isinstance(with_first, Tensor):
+        return int(_are_equal(without, with_first, without.dtype))
+    # The model takes other arguments, or has no loss to ask.
+    is_alike = isinstance(tokens, Tensor) and tokens.shape == labels.shape
+    return None if is_alike and (labels == tokens)[labels != IGNORED_LABEL].all() else 0
+
+
+def _are_equal(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = max(1e-5, 4 * torch.finfo(dtype).eps)
+    return torch.allclose(first.float(), second.float(), tolerance, 0, equal_nan=True)

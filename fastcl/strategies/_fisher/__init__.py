@@ -1,0 +1,1 @@
+"""The diagonal of the Fisher information, from true per-sample gradients."""

@@ -1,0 +1,152 @@
+"""Samples drawn from a memory, and the means over them that serve as penalties."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastcl._devices import Count
+from fastcl._model.batches import Batch, Samples
+from fastcl._model.bound import BoundModel
+from fastcl._model.gradients import FlatLayout
+from fastcl._model.parameters import trainable, wide_dtype
+from fastcl._model.probes.loss_weights import ChunkWeights
+from fastcl._model.wrappers import distributed_wrapper
+
+
+class Draw:
+    """What `Reservoir.draw` and `EpisodicStrategy.draw` return.
+
+    The samples may take several passes, and lie on several ranks. Both means weigh those parts, and
+    can be added to a penalty as they are. An empty draw gives zero.
+
+    Attributes:
+        size: The number of samples, over all ranks.
+
+    Example:
+        >>> from fastcl.strategies import Replay
+        >>> replay = Replay(torch.nn.Linear(4, 3), memory_size=8)
+        >>> replay.end_task([(torch.randn(8, 4), torch.arange(8) % 3)])
+        >>> draw = replay.draw(5)
+        >>> draw.size, draw.mean_loss().requires_grad
+        (5, True)
+    """
+
+    def __init__(
+        self,
+        model: BoundModel,
+        chunks: list[Samples],
+        size: int,
+        stale: Collection[torch.dtype],
+        notes: Sequence[Tensor] = (),
+    ) -> None:
+        self.size, self.chunks = size, chunks
+        self._model, self._stale, self._notes = model, stale, notes
+        # The default losses are means over labels. How another weighs them shows as it runs.
+        self._counts: list[Count] | None = None
+        self.total_count: Count = size
+        if model.loss.is_default:
+            self._counts = [model.loss_for(chunk.batch).label_count(chunk) for chunk in chunks]
+            self.total_count = model.ranks.count(sum(self._counts))
+
+    def batches(self) -> list[Batch]:
+        """This rank's samples, on the model's device."""
+        return [self._model.place(chunk.batch, self._stale) for chunk in self.chunks]
+
+    def mean_loss(self) -> Tensor:
+        """The strategy's loss, in the model's own mode. No BatchNorm statistic moves."""
+        weights: list[float] = []
+        with self._model.extra_pass(keep_mode=not self._needs_eval()):
+            total = self._total(self._shares_of_loss(weights))
+        return total if (factor := self._correction(weights)) == 1 else factor * total
+
+    def mean(self, measure: Callable[[Batch, Tensor | None], Tensor]) -> Tensor:
+        """The mean of anything, in eval mode. `measure(batch, notes)` gives it for one batch.
+
+        `notes` has one row per sample from the reservoir's `annotate`, or is None without that.
+        """
+        notes: Sequence[Tensor | None] = self._notes or [None] * len(self.chunks)
+        with self._model.extra_pass():
+            means = zip(map(measure, self.batches(), notes), self.chunks, strict=True)
+            return self._total(mean * (chunk.size / self.size) for mean, chunk in means)
+
+    def write_gradient(self, layout: FlatLayout, row: Tensor) -> None:
+        """This rank's part of the mean loss's gradient, holding one graph at a time."""
+        weights: list[float] = []
+        layout.fill_with_gradient(row, self._shares_of_loss(weights))
+        if (factor := self._correction(weights)) != 1:
+            row *= factor
+
+    def _shares_of_loss(self, weights: list[float]) -> Iterator[Tensor]:
+        """Each chunk's loss by its weight. Any that `_correction` needs is added to `weights`."""
+        if self._counts is not None:
+            return self._shares_by_labels(self._counts)
+        if len(self.chunks) > 1:
+            return self._weighted_shares(weights)
+        loss = self._model.loss
+        return (self._share(loss.unless_empty(*self._run(c)), c.size) for c in self.chunks)
+
+    def _run(self, chunk: Samples) -> tuple[Tensor, Any, Batch]:
+        """The loss, and its two arguments."""
+        output = self._model.run(batch := self._model.place(chunk.batch, self._stale))
+        return self._model.loss_of(output, batch), output, batch
+
+    def _shares_by_labels(self, counts: list[Count]) -> Iterator[Tensor]:
+        for chunk, count in zip(self.chunks, counts, strict=True):
+            if isinstance(count, Tensor):  # With no label, the loss is NaN and its gradient zero.
+                yield self._share(self._run(chunk)[0].where(count > 0, 0), count)
+            elif count:
+                yield self._share(self._run(chunk)[0], count)
+
+    def _share(self, value: Tensor, weight: Tensor | float) -> Tensor:
+        total = self.total_count
+        if isinstance(total, Tensor):
+            return value * (weight / total.clamp(min=1).to(wide_dtype(value)))
+        return value if weight == total else value * (weight / total)
+
+    def _weighted_shares(self, weights: list[float]) -> Iterator[Tensor]:
+        weighing = ChunkWeights(self._model.loss)
+        for chunk in self.chunks:
+            value, output, batch = self._run(chunk)
+            if not self._model.loss.is_empty(value, output, batch):
+                weights.append(weighing.weight_of(Samples(batch, chunk.dims, chunk.size), output))
+                yield self._share(value, weights[-1])
+        if not weighing.is_exact:
+            self._model.warn_once(
+                "weights",
+                "the memory takes several passes, and the loss is not a weighted mean over the "
+                "outputs of forward, so the passes are weighted by their samples; for the loss of "
+                "one batch, pass collate= or a larger chunk_size",
+            )
+
+    def _correction(self, weights: list[float]) -> float:
+        return sum(chunk.size for chunk in self.chunks) / sum(weights) if weights else 1
+
+    def _total(self, shares: Iterator[Tensor]) -> Tensor:
+        return as_penalty(sum(shares, torch.zeros((), device=self._model.device)), self._model)
+
+    def _needs_eval(self) -> bool:
+        """BatchNorm cannot train on one sample, and its synchronised form on uneven ranks."""
+        kind = _BatchNorm if any(chunk.size == 1 for chunk in self.chunks) else nn.SyncBatchNorm
+        return any(isinstance(module, kind) for module in self._model.module.modules())
+
+
+def as_penalty(share: Tensor, model: BoundModel) -> Tensor:
+    """This rank's share of a sum, in the form whose gradients the wrapper will average."""
+    wrapper = distributed_wrapper(model.model)
+    if wrapper is not None and wrapper.static_graph:
+        # Which heads a draw reaches is chance, and a static graph must always use the same.
+        share = share + sum(p.flatten()[:0].sum() for p in trainable(model.module).values())
+    return share * model.ranks.size
+
+
+def warn_if_scattered(model: BoundModel, chunks: list[Samples], chunk_size: int) -> None:
+    count = sum(chunk.size for chunk in chunks)
+    if len(chunks) >= 16 * -(-max(count, 1) // chunk_size):
+        model.warn_once(
+            "passes",
+            f"{count} remembered samples take {len(chunks)} passes, since their shapes or "
+            "constants differ; pass collate= to pad them into one batch",
+        )

@@ -1,0 +1,234 @@
+"""A uniform sample of a stream, in a fixed total of slots (Vitter, 1985)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fastcl._checks import checked_callable, checked_count, checked_integer
+from fastcl._devices import sent
+from fastcl._model.batches import Batch, Collate, Samples, map_leaves, storable
+from fastcl._model.bound import BoundModel
+from fastcl._model.chunks import join_neighbours, padded_cat
+from fastcl._model.parameters import dtype_of
+from fastcl._model.passes import outside_inference_mode
+from fastcl._precision import without_autocast
+from fastcl.strategies._memory.draw import Draw, warn_if_scattered
+from fastcl.strategies._memory.packing import FLOATS_BY_NAME, dtype_names, packed, unpacked
+from fastcl.strategies._memory.slots import Group, Slots
+from fastcl.strategies._memory.task import distinct_positions
+from fastcl.strategies._stepping import OncePerStep
+
+
+class Owner(Protocol):
+    """What a reservoir needs of its strategy."""
+
+    bound_model: BoundModel
+
+    @property
+    def generator(self) -> torch.Generator: ...
+
+
+class Reservoir:
+    """A memory that needs no task boundary: the n-th sample gets a slot with chance capacity / n.
+
+    Call `offer` and `draw` in the strategy's `penalty`, and `commit` in its `after_step`. As an
+    attribute of the strategy, it is saved and resumed with it. Each rank stores its own samples,
+    on the device where they came.
+
+    Args:
+        strategy: The one that it serves.
+        capacity: Samples kept, over all time and all ranks.
+        annotate: `annotate(batch)` gives floats [B, ...] to keep with samples as they enter, such
+            as their logits. It runs in eval mode, with no gradient, on those samples alone.
+        collate: Makes one batch from a list of samples, as for a `DataLoader`. Without it, samples
+            of unlike shape take separate passes. So they do if a sample's note has several
+            dimensions, since `collate` might move the positions that the note describes. In a draw,
+            notes of unlike shape are padded with NaN.
+        chunk_size: The most samples that go through the model at once.
+
+    Example:
+        >>> from fastcl.strategies import Strategy
+        >>> memory = Reservoir(Strategy(torch.nn.Linear(4, 3)), capacity=5)
+        >>> memory.offer((torch.randn(8, 4), torch.arange(8) % 3))
+        >>> memory.commit()
+        >>> len(memory), memory.draw(2).size
+        (5, 2)
+    """
+
+    def __init__(
+        self,
+        strategy: Owner,
+        capacity: int,
+        *,
+        annotate: Callable[[Batch], Tensor] | None = None,
+        collate: Collate | None = None,
+        chunk_size: int = 256,
+    ) -> None:
+        self.capacity = checked_count("capacity", capacity)
+        self.chunk_size = checked_count("chunk_size", chunk_size)
+        self.collate: Collate | None = checked_callable("collate", collate)
+        self._model, self._annotate = strategy.bound_model, checked_callable("annotate", annotate)
+        # Its own generator, since `end_task` reseeds the strategy's.
+        seed = int(torch.randint(2**62, (), generator=strategy.generator, device="cpu"))
+        self._generator = torch.Generator().manual_seed(seed)
+        self._seen = 0
+        self._slots = Slots(self.capacity)  # Those of other ranks' samples are empty here.
+        self._offered: list[Samples] = []
+        self._dtypes: set[torch.dtype] = set()  # The model's, when it stored samples.
+        self._step: OncePerStep[bool] = OncePerStep()
+        self._draws: dict[Hashable, OncePerStep[Draw]] = defaultdict(OncePerStep)
+
+    def __len__(self) -> int:
+        """The samples kept, over all ranks."""
+        return min(self._seen, self.capacity)
+
+    @property
+    def seen(self) -> int:
+        """The samples committed so far, over all ranks."""
+        return self._seen
+
+    def offer(self, batch: Batch) -> None:
+        """Holds a copy of `batch` for the next `commit`.
+
+        With gradients off it does nothing, so that a validation batch never enters the memory.
+        """
+        if torch.is_grad_enabled() and not self._model.is_repeating:
+            self._step.get(self._model, self._start_step)
+            copy = map_leaves(lambda v: v.clone() if isinstance(v, Tensor) else v, storable(batch))
+            self._offered.append(self._model.cut(copy))
+
+    @outside_inference_mode()
+    def commit(self) -> None:
+        """Gives each offered sample its chance of a slot, and ends the step. Collective."""
+        offered = join_neighbours(self._offered)
+        arrivals = self._arrivals(sum(part.size for part in offered))
+        numbers = torch.arange(self._seen, self._seen + len(arrivals), device="cpu")
+        chances = torch.rand(
+            len(arrivals), generator=self._generator, dtype=torch.float64, device="cpu"
+        )
+        slots = torch.where(numbers < self.capacity, numbers, (chances * (numbers + 1)).long())
+        # Of two samples that draw one slot, the later keeps it.
+        entering = {
+            s: row for s, row in zip(slots.tolist(), arrivals, strict=True) if s < self.capacity
+        }
+        groups = self._admitted(offered, {row: slot for slot, row in entering.items() if row >= 0})
+
+        self._seen += len(arrivals)
+        self._slots.free(entering)
+        for group in groups:
+            self._slots.put(group)
+        self._offered = []
+        self._step.clear()
+        self._draws.clear()
+
+    def draw(self, count: int, name: Hashable = None) -> Draw:
+        """Up to `count` different samples. Another `name` gives an independent draw.
+
+        The same arguments give the same draw until the next optimizer step, so accumulating
+        micro-batches changes no result.
+        """
+        count = checked_count("count", count)
+        return self._draws[count, name].get(self._model, lambda: self._draw(count))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's samples, in tensors and plain values."""
+        groups = [
+            packed(samples) | {"notes": notes, "slots": torch.tensor(slots, device="cpu")}
+            for slots, samples, notes in self._slots.take(range(len(self)))
+        ]
+        return {
+            "capacity": self.capacity,
+            "seen": self._seen,
+            "generator": self._generator.get_state(),
+            "groups": groups,
+            "offered": [packed(part) for part in self._offered],
+            "dtypes": dtype_names(self._dtypes),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resumes from `state_dict`. If it fails, nothing has changed."""
+        if state["capacity"] != self.capacity:
+            raise ValueError(f"state has the capacity {state['capacity']}, not {self.capacity}")
+        seen = checked_integer("seen", state["seen"])
+        generator = torch.Generator().set_state(state["generator"].cpu())
+        slots = Slots(self.capacity)
+        for group in state["groups"]:
+            slots.put(Group(group["slots"].tolist(), unpacked(group), group["notes"]))
+        offered = [unpacked(part) for part in state["offered"]]
+        self._dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
+        self._seen, self._generator, self._slots, self._offered = seen, generator, slots, offered
+        self._step.clear()
+        self._draws.clear()
+
+    def _start_step(self) -> bool:
+        if self._offered:  # The loop left out after_step.
+            self.commit()
+        return True
+
+    def _arrivals(self, count: int) -> list[int]:
+        """For each sample of this step, over all ranks: its index here, or -1.
+
+        Ranks take turns, as a `DistributedSampler` dealt the samples out to them.
+        """
+        ranks = self._model.ranks
+        if ranks.size == 1:
+            return list(range(count))
+        if not self._seen:  # From here on all ranks draw alike, however each was seeded.
+            self._generator.set_state(ranks.gather(self._generator.get_state())[0])
+        sizes = [count * (rank == ranks.rank) for rank in range(ranks.size)]
+        counts = ranks.add_up(sent(torch.tensor(sizes, device="cpu"), self._model.device)).tolist()
+        return [
+            index if rank == ranks.rank else -1
+            for index in range(max(counts))
+            for rank in range(ranks.size)
+            if index < counts[rank]
+        ]
+
+    def _admitted(self, offered: list[Samples], slot_of: dict[int, int]) -> list[Group]:
+        """`slot_of` has an entry for the index of each offered sample that enters."""
+        groups, start = [], 0
+        for part in offered:
+            kept = [row for row in range(part.size) if start + row in slot_of]
+            for rows in (
+                kept[i : i + self.chunk_size] for i in range(0, len(kept), self.chunk_size)
+            ):
+                samples = (
+                    part if len(rows) == part.size else part.take(torch.tensor(rows, device="cpu"))
+                )
+                groups.append(
+                    Group([slot_of[start + row] for row in rows], samples, self._notes_on(samples))
+                )
+            start += part.size
+        if groups and (dtype := dtype_of(self._model.module)) is not None:
+            self._dtypes.add(dtype)
+        return groups
+
+    def _notes_on(self, samples: Samples) -> Tensor | None:
+        if self._annotate is None:
+            return None
+        with torch.no_grad(), self._model.extra_pass(), without_autocast(self._model.device):
+            notes = self._annotate(self._model.place(samples.batch))
+        if not isinstance(notes, Tensor) or notes.shape[:1] != (samples.size,):
+            found = list(notes.shape) if isinstance(notes, Tensor) else type(notes).__name__
+            raise ValueError(
+                f"annotate must give one row for each of {samples.size} samples, got {found}"
+            )
+        return notes
+
+    def _draw(self, count: int) -> Draw:
+        slots = distinct_positions(len(self), count, self._generator).tolist() if len(self) else []
+        groups = self._slots.take(slots)
+        device = self._model.device
+        notes = [sent(group.notes, device) for group in groups if group.notes is not None]
+        collate = None if any(n.ndim > 2 for n in notes) else self.collate or self._model.collate
+        parts = [group.samples for group in groups]
+        chunks = self._model.in_chunks(parts, self.chunk_size, collate)
+        warn_if_scattered(self._model, chunks, self.chunk_size)
+        # Notes from before and after a head grew differ in shape.
+        joined = [padded_cat(notes, 0, math.nan)] if len(notes) > 1 else notes
+        by_chunk = joined[0].split([chunk.size for chunk in chunks]) if notes else ()
+        return Draw(self._model, chunks, len(slots), self._dtypes, by_chunk)

@@ -1,0 +1,186 @@
+"""Saves and restores all that a strategy holds, and checks whose state it is given."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastcl._checks import checked_integer
+from fastcl._model.bound import BoundModel
+from fastcl._model.names import Names
+from fastcl._model.parameters import ByName, fits_within
+from fastcl._model.passes import outside_inference_mode
+from fastcl._model.wrappers import parameters_by_name
+from fastcl._ranks import Ranks
+from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
+from fastcl.strategies._memory.reservoir import Reservoir
+
+STATE_FORMAT = 2  # Format 1 lacks some entries, and is read as it is.
+
+
+class Resumable:
+    """The part of `Strategy` that is saved."""
+
+    def __init__(self, bound_model: BoundModel, seed: int) -> None:
+        self.bound_model = bound_model
+        self.tasks_done = 0
+        self._generator = torch.Generator().manual_seed(seed % 2**64)
+        self._names = Names()
+
+    @property
+    def generator(self) -> torch.Generator:
+        """A CPU generator that is saved with the state. Ranks share it after an `end_task`."""
+        return self._generator
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        """The model's, under names that no wrapper changes."""
+        parameters = parameters_by_name(self.bound_model.module)
+        self._names.follow(parameters, self._kept_by_name())
+        return parameters
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's tensors and plain values, without the model or our own arguments."""
+        state = self._whole_state()
+        if unsaved := self._unsaved():
+            warn_of_unsaved(type(self).__name__, unsaved)
+            state["unsaved"] = unsaved
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resumes from `state_dict`. If it fails, nothing has changed."""
+        _check_source(type(self), state)
+        if state.get("unsaved") and not overrides(type(self), "load_state_dict"):
+            warn_of_unsaved(type(self).__name__, state["unsaved"])
+        with outside_inference_mode():
+            self._load_whole_state(state)
+
+    def get_extra_state(self) -> Any:
+        """What a resumed run needs: tensors and plain values, in any nest of lists and dicts.
+
+        Attributes that are a `Reservoir` are saved without this.
+        """
+        return None
+
+    def set_extra_state(self, state: Any) -> None:
+        """Takes back what `get_extra_state` gave. Its tensors may be on another device."""
+        raise ValueError(f"{type(self).__name__} must define set_extra_state to load its state")
+
+    # The built-in methods override these three.
+
+    def _state(self) -> dict[str, Any]:
+        return {}
+
+    def _load_state(self, state: Mapping[str, Any]) -> None:
+        """It changes nothing until it can no longer fail."""
+
+    def _kept_by_name(self) -> list[dict[str, Any]]:
+        """What must be renamed along with a parameter."""
+        return []
+
+    def _whole_state(self) -> dict[str, Any]:
+        ranks = self.bound_model.ranks
+        shapes = {name: list(value.shape) for name, value in self.named_parameters().items()}
+        state = {
+            "format": STATE_FORMAT,
+            "strategy": type(self).__name__,
+            "rank": [ranks.rank, ranks.size],
+            "tasks_done": self.tasks_done,
+            "generator": self._generator.get_state(),
+            "shapes": shapes,
+            **self._state(),
+        }
+        if not _is_built_in(type(self)):
+            state["extends"] = _built_in_name(type(self))
+        if reservoirs := self._reservoirs():
+            state["reservoirs"] = {name: kept.state_dict() for name, kept in reservoirs.items()}
+        if overrides(type(self), "get_extra_state"):
+            state["extra"] = copied(self.get_extra_state())
+        return state
+
+    def _load_whole_state(self, state: Mapping[str, Any]) -> None:
+        try:
+            with contextlib.ExitStack() as undo:
+                _check_rank(self.bound_model.ranks, *state["rank"])
+                _check_shapes(self.named_parameters(), state["shapes"])
+                generator = torch.Generator().set_state(state["generator"].cpu())
+                tasks_done = checked_integer("tasks_done", state["tasks_done"])
+                for name, reservoir in self._reservoirs().items():
+                    undo.callback(reservoir.load_state_dict, reservoir.state_dict())
+                    reservoir.load_state_dict(state["reservoirs"][name])
+                if overrides(type(self), "get_extra_state"):
+                    undo.callback(self.set_extra_state, copied(self.get_extra_state()))
+                    self.set_extra_state(copied(state["extra"]))
+                self._load_state(state)
+                undo.pop_all()
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
+            raise ValueError(f"state is damaged: {error!r}") from error
+        self._generator.set_state(generator.get_state())
+        self.tasks_done = tasks_done
+
+    def _reservoirs(self) -> dict[str, Reservoir]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Reservoir)}
+
+    def _unsaved(self) -> list[str]:
+        """Attributes that hold tensors, if the user's subclass makes no attempt to save any."""
+        cls = type(self)
+        if _is_built_in(cls) or overrides(cls, "get_extra_state") or overrides(cls, "state_dict"):
+            return []
+        # A built-in method that the class extends saves the private attributes.
+        private = ("_",) if overrides(cls, "_state") else ()
+        skipped = {"bound_model", "_names", "_optimizer_check", *self._reservoirs()}
+        attributes = {
+            name: value
+            for name, value in vars(self).items()
+            if not (name.startswith(private) or name in skipped)
+        }
+        return unsaved_attributes(attributes, self.bound_model.model, self)
+
+
+def overrides(cls: type, hook: str) -> bool:
+    return sum(hook in vars(base) for base in cls.__mro__) > 1
+
+
+def _check_source(cls: type, state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or not {"format", "strategy"} <= state.keys():
+        raise ValueError("state must come from a strategy's state_dict()")
+    if state["format"] not in range(1, STATE_FORMAT + 1):
+        raise ValueError(
+            f"state has format {state['format']}, and this fastcl reads up to {STATE_FORMAT}; "
+            "upgrade fastcl"
+        )
+    # A subclass and the built-in method that it extends can take each other's state, since format
+    # 1 has the former under the latter's name.
+    source, name = state["strategy"], cls.__name__
+    is_another_subclass = "extends" in state and not _is_built_in(cls) and source != name
+    if state.get("extends", source) != _built_in_name(cls) or is_another_subclass:
+        raise ValueError(f"state is from {source}, not from {name}")
+    if ("extra" in state) != overrides(cls, "get_extra_state"):
+        raise ValueError(f"state is from {source}, whose extra state is not that of {name}")
+
+
+def _check_rank(ranks: Ranks, rank: int, size: int) -> None:
+    if (rank, size) != (ranks.rank, ranks.size):
+        raise ValueError(
+            f"state is from rank {rank} of {size}, and this is rank {ranks.rank} of {ranks.size}; "
+            "save and load one state per rank, with the model wrapped"
+        )
+
+
+def _check_shapes(parameters: ByName, shapes: Mapping[str, list[int]]) -> None:
+    for name, shape in shapes.items():
+        if name not in parameters or not fits_within(shape, parameters[name].shape):
+            here = list(parameters[name].shape) if name in parameters else "missing"
+            raise ValueError(
+                f"state is from another model: {name} was {shape} and is {here} here; "
+                "build the model as it was saved, then load"
+            )
+
+
+def _built_in_name(cls: type) -> str:
+    return next(base.__name__ for base in cls.__mro__ if _is_built_in(base))
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("fastcl.")
