@@ -177,7 +177,7 @@ class FeatureClassifier(Classifier):
     samples are ordered or split. Its methods and attributes are those of `SequenceClassifier`.
 
     Args:
-        features: The random cosines. The model grows with their square, to 32 MB by default.
+        features: The random cosines. The model grows with their square, to 33 MB by default.
         random_state: Seeds them.
         verbose: Whether to show a progress bar.
 
