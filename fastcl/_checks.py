@@ -100,6 +100,10 @@ def checked_count(name: str, value: Any) -> int:
     return count
 
 
+def count_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else checked_count(name, value)
+
+
 def checked_index(name: str, value: Any, count: int) -> int:
     index = checked_integer(name, value)
     if not 0 <= index < count:

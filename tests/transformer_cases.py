@@ -27,10 +27,7 @@ _BERT = partial(
 )
 _GPT2 = partial(
     transformers.GPT2Config,
-    vocab_size=VOCABULARY,
-    n_embd=8,
-    n_layer=1,
-    n_head=2,
+    **_SIZES,
     n_positions=16,
     resid_pdrop=0,
     embd_pdrop=0,
@@ -39,7 +36,6 @@ _GPT2 = partial(
     pad_token_id=PAD,
     bos_token_id=0,
     eos_token_id=0,
-    initializer_range=0.3,
 )
 _LLAMA = partial(transformers.LlamaConfig, **_SIZES)
 _T5 = partial(

@@ -33,6 +33,7 @@ Dims = Mapping[Path, int]  # The parts that are per sample, and the dimension th
 
 IGNORED_LABEL = -100  # as in torch's cross-entropy
 LABELS = "labels"  # their name in a mapping
+_RULE_OF_BATCHES = "for a batch to be kept in memory, the loader's collate_fn must give"
 
 
 def map_parts(
@@ -236,24 +237,23 @@ def _describe(part: Any, dim: int | None) -> Hashable:
     return part.shape[:dim], part.shape[dim + 1 :], part.dtype, part.device
 
 
-def storable(batch: Batch) -> Batch:
-    """`batch` in the tensors and plain values that `torch.load(weights_only=True)` accepts."""
+def storable(values: Any, rule: str = _RULE_OF_BATCHES, copy: bool = False) -> Any:
+    """`values` in the tensors and plain values that `torch.load(weights_only=True)` accepts."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.detach()
+            return leaf.detach().clone() if copy else leaf.detach()
         if isinstance(leaf, np.generic):
             return leaf.item()
         if _is_strings(leaf):
-            return [str(text) for text in leaf]
+            return type(leaf)(map(str, leaf))
         if leaf is None or type(leaf) in (bool, int, float, str, bytes):
             return leaf
         raise TypeError(
-            "a batch kept in memory must hold only tensors, strings, numbers and None, "
-            f"got {type(leaf).__name__}; convert it in the loader's collate_fn"
+            f"{rule} tensors, strings, numbers and None alone, got {type(leaf).__name__}"
         )
 
-    return map_leaves(convert, batch)
+    return map_leaves(convert, values)
 
 
 def moved(

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastcl._checks import check_choice, check_sequences, checked_count, checked_index
+from fastcl._checks import (
+    check_choice,
+    check_sequences,
+    checked_count,
+    checked_index,
+    count_or_none,
+)
 from fastcl._devices import sent
 from fastcl._precision import widened
 from fastcl.nn._by_length import by_length
@@ -61,9 +67,7 @@ class ProgressiveRNN(GrowingModule):
             raise ValueError('stable_memory=False applies to cell="lmn" alone')
         self.input_size = checked_count("input_size", input_size)
         self.hidden_size = checked_count("hidden_size", hidden_size)
-        self.memory_size = (
-            None if memory_size is None else checked_count("memory_size", memory_size)
-        )
+        self.memory_size = count_or_none("memory_size", memory_size)
         self.cell, self.stable_memory = cell, stable_memory
         self.cells = nn.ModuleList()
         self.heads = nn.ModuleList()

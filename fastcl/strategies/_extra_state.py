@@ -9,28 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from fastcl._model.batches import map_leaves
+from fastcl._model.batches import storable
 from fastcl.strategies._memory.reservoir import Reservoir
 
 
 def copied(state: Any) -> Any:
-    """Shares no tensor with `state`, and loads with `weights_only=True`."""
-
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.detach().clone()
-        if isinstance(leaf, np.generic):
-            return leaf.item()
-        if isinstance(leaf, (tuple, list)):  # of strings
-            return type(leaf)(leaf)
-        if leaf is None or type(leaf) in (bool, int, float, str, bytes):
-            return leaf
-        raise TypeError(
-            "get_extra_state must give tensors, numbers, strings and None, in lists, tuples and "
-            f"dicts; got {type(leaf).__name__}"
-        )
-
-    return map_leaves(copy, state)
+    return storable(state, "get_extra_state must give", copy=True)
 
 
 def unsaved_attributes(attributes: Mapping[str, Any], model: nn.Module, owner: Any) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
-from fastcl._checks import check_choice, checked_count, checked_non_negative
+from fastcl._checks import check_choice, checked_non_negative, count_or_none
 from fastcl._model.batch_format import BatchFormat
 from fastcl._model.batches import Batch, Samples, first_two, require_samples
 from fastcl._model.losses import Loss
@@ -80,9 +80,7 @@ class EWC(Strategy):
         self.decay = None if decay is None else checked_non_negative("decay", decay)
         if self.decay is not None and self.decay > 1:
             raise ValueError(f"decay must be in 0..1 or None, got {decay}")
-        self.max_samples = (
-            None if max_samples is None else checked_count("max_samples", max_samples)
-        )
+        self.max_samples = count_or_none("max_samples", max_samples)
         self.progress = progress
         # The sum of all tasks' penalties is one square per weight plus a constant, so time and
         # memory do not grow with the number of tasks.

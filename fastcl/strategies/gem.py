@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from fastcl._checks import checked_count
+from fastcl._checks import count_or_none
 from fastcl._model.batches import Samples
 from fastcl._model.gradients import FlatLayout
 from fastcl.strategies._memory.draw import Draw
@@ -58,9 +58,7 @@ class GEM(EpisodicStrategy):
     ) -> None:
         super().__init__(model, memory_size, **options)
         self._projector = Projector(margin, ridge, refresh_every)
-        self.sample_size = (
-            None if sample_size is None else checked_count("sample_size", sample_size)
-        )
+        self.sample_size = count_or_none("sample_size", sample_size)
         self._whole: dict[TaskMemory, Draw] = {}
         self._is_perceptron: bool | None = None  # found out anew for each task
         self._joined: dict[range, Samples] = {}

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastcl._checks import checked_callable, checked_count, checked_non_negative, checked_positive
+from fastcl._checks import (
+    checked_callable,
+    checked_non_negative,
+    checked_positive,
+    count_or_none,
+)
 from fastcl._model.batch_format import BatchFormat
 from fastcl._model.batches import Batch, Samples, batches_of, require_samples
 from fastcl._model.losses import CrossEntropy
@@ -168,7 +173,7 @@ class LwF(Strategy):
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
-        width = None if state["width"] is None else checked_count("width", state["width"])
+        width = count_or_none("width", state["width"])
         stored = state["likelihood"] if state["format"] > 1 else None
         if stored is not None and (len(stored) != 2 or stored[0] not in LIKELIHOODS):
             raise ValueError(f"state is damaged: its likelihood is {stored!r}")

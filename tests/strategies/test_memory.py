@@ -67,7 +67,7 @@ def test_unlike_constants_are_kept_apart():
 @pytest.mark.parametrize(
     ("batch", "message"),
     [
-        ((torch.zeros(2), np.zeros(2)), "got ndarray; convert it"),
+        ((torch.zeros(2), np.zeros(2)), "collate_fn must give tensors.*got ndarray"),
         (object(), "a batch must be a tensor"),
         ((torch.nn.utils.rnn.pack_sequence([torch.zeros(2, 1)]),), "pass padding and lengths"),
     ],

@@ -19,13 +19,8 @@ _ROW_WISE = (
 )
 
 
-class Gradients:
-    def of(self, samples: slice) -> Tensor:
-        raise NotImplementedError
-
-
 @dataclasses.dataclass
-class Products(Gradients):
+class Products:
     """`left[b].T @ right[b]`, from [B, N, rows] and [B, N, columns]."""
 
     left: Tensor
@@ -36,7 +31,7 @@ class Products(Gradients):
 
 
 @dataclasses.dataclass
-class Lookups(Gradients):
+class Lookups:
     """`values` [B, N, E], added up in the rows `indices` [B, N] of a table."""
 
     indices: Tensor
@@ -59,7 +54,7 @@ class Lookups(Gradients):
 
 
 @dataclasses.dataclass
-class Sums(Gradients):
+class Sums:
     """Of `values` [B, N, E] over N."""
 
     values: Tensor
@@ -69,7 +64,7 @@ class Sums(Gradients):
 
 
 @dataclasses.dataclass
-class Mapped(Gradients):
+class Mapped:
     """By running the layer again under `vmap`."""
 
     layer: nn.Module
@@ -86,6 +81,9 @@ class Mapped(Gradients):
 
         each = torch.func.vmap(torch.func.grad(score), (None, 0, 0))
         return widened(each(values[self.name], self.inputs[samples], self.incoming[samples]))
+
+
+Gradients = Products | Lookups | Sums | Mapped
 
 
 def known_parameters(layer: nn.Module) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastcl._checks import checked_callable, checked_count, checked_integer
 from fastcl._devices import sent
-from fastcl._model.batches import Batch, Collate, Samples, map_leaves, storable
+from fastcl._model.batches import Batch, Collate, Samples, storable
 from fastcl._model.bound import BoundModel
 from fastcl._model.chunks import join_neighbours, padded_cat
 from fastcl._model.parameters import dtype_of
@@ -98,8 +98,7 @@ class Reservoir:
         """
         if torch.is_grad_enabled() and not self._model.is_repeating:
             self._step.get(self._model, self._start_step)
-            copy = map_leaves(lambda v: v.clone() if isinstance(v, Tensor) else v, storable(batch))
-            self._offered.append(self._model.cut(copy))
+            self._offered.append(self._model.cut(storable(batch, copy=True)))
 
     @outside_inference_mode()
     def commit(self) -> None:
