@@ -1,15 +1,12 @@
 """The classifiers on real data, a few classes at a time: accuracy, calibration and rare classes.
 
-    python bench/classifiers.py FILE... [--vectors] [--classes N] [--seeds N]
+    python bench/classifiers.py FILE... [--vectors] [--classes N] [--shots N] [--seeds N]
 
-Each file has a test split. A rare class comes last, with five samples, and each of up to ten
-classes takes a turn at being it.
+Each file has a test split. For the rare classes, the last third of the labels get five samples
+each. Their cost is the accuracy that the others lose when they come.
 """
 
 import argparse
-import copy
-import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,26 +41,34 @@ def calibration_error(classifier, X, y):
     return np.abs(np.bincount(np.minimum(10 * best, 9).astype(int), gaps)).sum() / len(y)
 
 
-def rare_recall(make, train, test, labels, size):
-    (X, y), recalls = train, []
-    for rare in labels[:: -(-len(labels) // 10)]:
-        classifier = in_turn(make(), X, y, [own for own in labels if own != rare], size)
-        rows = np.random.default_rng(0).permutation(np.flatnonzero(y == rare))[:5]
-        classifier.partial_fit(X[rows], y[rows])
-        recalls.append(classifier.score(*(part[test[1] == rare] for part in test)))
-    return np.mean(recalls)
+def some_of(X, y, labels, count, seed):
+    order = np.random.default_rng(seed).permutation(len(y))
+    rows = np.concatenate([order[y[order] == label][:count] for label in labels])
+    return X[rows], y[rows]
 
 
-def cost_of_single_calls(first, X, y):
-    """A thousand calls of one sample and a prediction, over one call and a prediction."""
-    rows, seconds = np.random.default_rng(0).integers(len(y), size=1000), []
-    for calls in 2 * ([rows], rows[:, None]):
-        classifier, start = copy.copy(first), time.perf_counter()
-        for own in calls:
-            classifier.partial_fit(X[own], y[own])
-        classifier.predict(X[:1])
-        seconds.append(time.perf_counter() - start)
-    return min(seconds[1::2]) / min(seconds[::2])
+def rare_classes(classifier, train, test, size):
+    """Their recall, and their cost."""
+    labels = in_order(train[1])
+    common, rare = np.split(labels, [len(labels) - len(labels) // 3])
+    if not len(rare):
+        return np.nan, np.nan
+    old, new = ([part[np.isin(test[1], own)] for part in test] for own in (common, rare))
+    before = in_turn(classifier, *train, common, size).score(*old)
+    classifier.partial_fit(*some_of(*train, rare, 5, classifier.random_state))
+    return classifier.score(*new), before - classifier.score(*old)
+
+
+def figures(make, train, test, size, shots, seed):
+    labels = in_order(train[1])
+    taught = in_turn(make(random_state=seed), *some_of(*train, labels, shots, seed), labels, size)
+    rare = rare_classes(make(random_state=seed), train, test, size)
+    return taught.score(*test), calibration_error(taught, *test), *rare
+
+
+def show(name, accuracy, error, recall, cost):
+    cells = f"{accuracy:.2%}", f"{error:.3f}", f"{recall:.0%}", f"{100 * cost:.1f}"
+    print("|", " | ".join([name, *cells]), "|", flush=True)
 
 
 def main():
@@ -71,29 +76,18 @@ def main():
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--vectors", action="store_true", help="use FeatureClassifier")
     parser.add_argument("--classes", type=int, default=2, help="classes in each call")
+    parser.add_argument("--shots", type=int, help="samples of each class; all by default")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    make, size = FeatureClassifier if arguments.vectors else SequenceClassifier, arguments.classes
-    print(
-        "| Set | Accuracy | Calibration error | Rare recall | Single calls |\n" + 5 * "|---" + "|"
-    )
+    make, rows = FeatureClassifier if arguments.vectors else SequenceClassifier, []
+    print("| Set | Accuracy | Calibration error | Rare recall | Rare cost |\n" + 5 * "|---" + "|")
     for path in arguments.files:
         splits = read_recordings(path, TableOptions(), True), read_test_split(path, TableOptions())
         train, test = (arrays(split, arguments.vectors) for split in splits)
-        labels = in_order(train[1])
-        models = [
-            in_turn(make(random_state=s), *train, labels, size) for s in range(arguments.seeds)
-        ]
-        accuracy = np.mean([model.score(*test) for model in models])
-        error = np.mean([calibration_error(model, *test) for model in models])
-        recall = rare_recall(partial(make, random_state=0), train, test, labels, size)
-        cost = cost_of_single_calls(
-            in_turn(make(random_state=0), *train, labels[:size], size), *train
-        )
-        print(
-            f"| {path.stem} | {accuracy:.1%} | {error:.3f} | {recall:.0%} | {cost:.1f}x |",
-            flush=True,
-        )
+        trial = make, train, test, arguments.classes, arguments.shots
+        rows.append(np.mean([figures(*trial, seed) for seed in range(arguments.seeds)], 0))
+        show(path.stem, *rows[-1])
+    show("Mean", *np.nanmean(rows, 0))
 
 
 if __name__ == "__main__":

@@ -148,6 +148,23 @@ struct Convolution {
   T* pooled;  // [B, 2, kThresholds, filters]
 };
 
+constexpr Index kRivals = 8, kLevels = 3;      // the filters of a contest, and each one's levels
+constexpr Index kDifferences = 1, kTrims = 2;  // the bits of a group's kind
+constexpr double kSteepness = 50, kLeastSize = 1e-6;
+
+// CPU only.
+template <class T>
+struct Contests {
+  Index batch, steps, channels, contests;
+  const Index* lengths;    // [B]
+  const Index* dilations;  // [contests / kGroup]
+  const Index* kinds;      // the same
+  const T* x;              // [B, T, D]
+  // A column for each contest. Its rows are the mix of channels, all taps, and all levels.
+  const T* weight;
+  T* pooled;  // [B, kLevels + 2, kRivals, contests]
+};
+
 // With `incoming`, this is the backward pass, and `result` is the gradient of x. CPU only.
 template <class T>
 struct Kaf {

@@ -71,6 +71,17 @@ void pool_convolutions(int threads, Sizes sizes, const std::vector<Index>& dilat
 }
 
 template <class T>
+void pool_contests(int threads, Sizes sizes, const std::vector<Index>& dilations,
+                   const std::vector<Index>& kinds, Address lengths, Address x, Address weight,
+                   Address pooled) {
+  const pybind11::gil_scoped_release without_gil;
+  cpu::active_kernels<T>().pool_contests(
+      {sizes[0], sizes[1], sizes[2], sizes[3], pointer<Index>(lengths), dilations.data(),
+       kinds.data(), pointer<T>(x), pointer<T>(weight), pointer<T>(pooled)},
+      threads);
+}
+
+template <class T>
 void kaf(int threads, Sizes sizes, double boundary, bool is_gaussian, Address x, Address alpha,
          Address incoming, Address result, Address grad_alpha) {
   const pybind11::gil_scoped_release without_gil;
@@ -106,6 +117,7 @@ template <class T>
 void bind_cpu_only(pybind11::module_ module) {
   module.def("weight_gradients", &weight_gradients<T>);
   module.def("pool_convolutions", &pool_convolutions<T>);
+  module.def("pool_contests", &pool_contests<T>);
   module.def("kaf", &kaf<T>);
   module.def("pull", &pull<T>);
   module.def("add_squared_products", &add_squared_products<T>);
@@ -117,7 +129,7 @@ void bind_cpu_only(pybind11::module_ module) {
 PYBIND11_MODULE(_C, module) {
   using namespace fastcl;
   // Raise this, and its copy in fastcl/ops/_extension.py, when a signature or layout changes.
-  module.attr("interface") = 7;
+  module.attr("interface") = 8;
   module.attr("compiler") = FASTCL_COMPILER;
 
   pybind11::module_ host = module.def_submodule("cpu");

@@ -26,6 +26,11 @@ def test_add_classes():
     assert (unknown, min(old, new) > 0.95) == (0, True)
 
 
+def test_merge_shards():
+    merged, difference = figures("merge_shards.py")
+    assert (merged > 0.95, difference) == (True, 0)
+
+
 def test_plain_loop():
     naive, ewc = figures("plain_loop.py")
     assert ewc < naive - 0.1

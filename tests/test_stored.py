@@ -124,7 +124,16 @@ def test_a_gate_keeps_its_reservoir_and_learns_on(has_ended):
 
 @pytest.mark.parametrize(
     ("number", "name"),
-    [(1, "analytic"), (1, "gim-lmn"), (1, "features"), (2, "narrow"), (2, "wide")],
+    [
+        (1, "analytic"),
+        (1, "gim-lmn"),
+        (1, "features"),
+        (2, "narrow"),
+        (2, "wide"),
+        (3, "analytic"),
+        (3, "held"),
+        (3, "features"),
+    ],
 )
 def test_a_classifier_answers_as_it_did_and_learns_on(number, name):
     folder = STORED.with_name(f"classifier-{number}")
@@ -134,7 +143,12 @@ def test_a_classifier_answers_as_it_did_and_learns_on(number, name):
     )
     answers = json.loads((folder / "expected.json").read_text())[name]
     assert classifier.classes_.tolist() == ["a", "b"]
-    np.testing.assert_allclose(classifier.predict_proba(x), answers[0], atol=1e-3)
+    chances = classifier.predict_proba(x)
+    assert chances.argmax(1).tolist() == np.argmax(answers[0], 1).tolist()
+    if (
+        number == 3 or name == "gim-lmn"
+    ):  # Format 3 came with a new rule for analytic probabilities.
+        np.testing.assert_allclose(chances, answers[0], atol=1e-3)
     np.testing.assert_allclose(
         classifier.partial_fit(x + 3, 6 * ["d"]).novelty(x), answers[1], atol=1e-3
     )

@@ -3,6 +3,7 @@
 // code built with wide instructions can be linked in place of a narrower copy.
 #include "cpu/kernels.h"
 
+#include "cpu/contest.h"
 #include "cpu/convolution.h"
 #include "cpu/kaf.h"
 #include "cpu/lmn.h"
@@ -23,6 +24,7 @@ constexpr Kernels<T> kKernels{lmn_forward<T>,
                               lstm_backward<T>,
                               weight_gradients<T>,
                               pool_convolutions<T>,
+                              pool_contests<T>,
                               kaf<T>,
                               pull<T>,
                               add_squared_products<T>,

@@ -19,6 +19,9 @@ __all__ = ["main"]
 _COMMANDS = {
     "learn": "Teach a model the classes of a file, and keep those that it knows.",
     "predict": "Label the sequences of a file with a saved model.",
+    "unlearn": "Take back files or models that a model has learned.",
+    "merge": "Add up models that have learned apart.",
+    "inspect": "Show a model's classes, counts, channels and files.",
     "export": "Write a saved model as one ONNX file.",
     "run": "Learn a stream of tasks, and compare methods.",
     "report": "Compare finished runs in one page.",
@@ -29,8 +32,11 @@ _EXAMPLES = {
     "learn": [
         "model.pt march.csv",
         "model.pt april.csv --test held-out.csv",
-        "model.pt --forget idle",
+        "model.pt --forget idle --rename jog=run",
+        "phone.pt may.csv --like model.pt",
     ],
+    "unlearn": ["model.pt april.csv", "model.pt phone.pt"],
+    "merge": ["all.pt model.pt phone.pt"],
     "predict": ["model.pt today.csv", "model.pt today.csv --novelty --out labels.csv"],
     "export": ["model.pt model.onnx"],
     "run": ["digits --quick", "data.npz --method gim-lmn,replay,naive --seeds 0,1,2"],

@@ -30,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, help="The sequences: .csv, .tsv, .txt, .ts or .npz.")
     add("--novelty", action="store_true", help="Add a column that is high for unknown classes.")
     add(
-        "--max-novelty", type=float, metavar="X", help="Give no label where the novelty is above X."
+        "--max-novelty",
+        type=float,
+        metavar="X",
+        help="Give no label where the novelty is above X. Default: the model's own limit, if any.",
     )
     add("--out", type=Path, metavar="CSV", help="The file to write. Default: standard output.")
     add("--device", default="cpu", help="Where a GIM computes, such as cuda:1. Default: cpu.")
@@ -50,6 +53,7 @@ def execute(
         raise SettingError("--max-novelty must be a number")
     classifier, place = load(model), checked_device(device)
     inner = classifier._knowledge.model
+    max_novelty = classifier.max_novelty if max_novelty is None else max_novelty
     if isinstance(inner, GimModel):
         inner.gim.to(place)
     elif place.type != "cpu":
@@ -62,7 +66,7 @@ def execute(
     for text in (*data.notes, *(str(warning.message) for warning in caught or ())):
         note(text)
 
-    probabilities, novelties = classifier._answer(samples)
+    probabilities, novelties = classifier._answer(samples, classifier._knowledge, True)
     classes = label_texts("classes", np.array([*classifier.classes_]))
     has_failed = np.isnan(probabilities).any(1)
     is_refused = has_failed | (novelties > (math.inf if max_novelty is None else max_novelty))

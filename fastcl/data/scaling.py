@@ -44,7 +44,8 @@ class Scaling:
         # A flag steps by 1: measured by its mean distance, a rare one would drown the rest.
         is_flag = ((frames == lowest) | (frames == highest)).all(0)
         spread = torch.where(is_flag, highest - lowest, (frames - centre).abs().mean(0))
-        return Scaling(centre, torch.where(spread > 0, spread, 1))
+        # A feature that is constant, to within rounding, must not be blown up.
+        return Scaling(centre, torch.where(spread > 1e-12 * centre.abs(), spread, 1))
 
     def __call__(self, x: Tensor) -> Tensor:
         """Scales `x` [..., D]."""

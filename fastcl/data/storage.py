@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import secrets
+import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch.utils.serialization import config
 
 from fastcl.data import DataError
 from fastcl.data._files import LARGEST_ARCHIVE, check_size, reading
@@ -15,14 +18,20 @@ from fastcl.data._files import LARGEST_ARCHIVE, check_size, reading
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` in one move, once it is safely on the disk."""
-    draft = path.with_name(f".{path.name}.part")
+    """A file that takes the place of `path` in one move, once it is safely on the disk.
+
+    It gets the old file's mode before any content, and a symbolic link goes on pointing to it.
+    """
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(draft_of(target.name, secrets.token_hex(4)))
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        draft.replace(target)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it.
         if not isinstance(cause, OSError):
@@ -33,13 +42,18 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             draft.unlink()
 
 
+def draft_of(name: str, mark: str) -> str:
+    return f".{name}.{mark}.part"
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
 
 
 def save_tensors(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
-    with replacing(path) as file:
+    checksums = config.patch({"save.compute_crc32": True})  # type: ignore[attr-defined]
+    with replacing(path) as file, checksums:
         torch.save({"kind": kind, "format": version, **content}, file)
 
 
@@ -55,7 +69,7 @@ def load_tensors(path: Path, kind: str, version: int, **others: int | None) -> d
                 check_size("it", sum(m.file_size for m in archive.infolist()), LARGEST_ARCHIVE)
                 is_whole = archive.testzip() is None  # torch.load reads past a bad checksum.
             file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True) if is_whole else None
+            content = torch.load(file, "cpu", weights_only=True, mmap=False) if is_whole else None
         except DataError:
             raise
         except Exception:  # A damaged archive or pickle can raise nearly anything.

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fastcl.estimators._graph import DOUBLE, FLOAT, Graph, Steps, lmn
 from fastcl.nn import _reservoir
+from fastcl.nn._contests import UNDER_ROOT
 from fastcl.nn._convolutions import Weights, wave_heights
 from fastcl.nn._features import has_reservoir
+from fastcl.ops import _contests as contests
 from fastcl.ops._convolution import GROUP, TAPS, groups_of
 
 
@@ -59,6 +61,52 @@ def _pooled(g: Graph, steps: Steps, x: str, weights: Weights) -> str:
         above = g.Add(g.Mul(g.Unsqueeze(y, [1]), slopes[..., None]), offsets[..., None])
         parts.append(g.MatMul(g.Clip(above, 0.0, 1.0), pools))
     return g.Transpose(g.Concat(*parts, axis=2), perm=[0, 3, 1, 2])
+
+
+def contest_features(g: Graph, steps: Steps, x: str, weights: Weights) -> str:
+    """As `pool_contests`, but with the steps last, as `Conv` has them."""
+    ends = g.Unsqueeze(steps.counts, [2])
+    x = steps.cleaned(g.Sub(x, g.Slice(x, [0], [1], [1])))
+    centred = steps.cleaned(g.Sub(x, g.Div(g.ReduceSum(x, [1]), ends)))
+    differences = g.Sub(g.Pad(x, [0, -1, 0, 0, 1, 0]), x)
+    differences = g.Where(g.Less(g.Add(steps.indices, 1.0), ends), differences, 0.0)
+    parts = []
+    for group, dilation, kind in zip(
+        weights["contests"].split(GROUP, 1), *weights["contest_spans"].tolist(), strict=True
+    ):
+        (mix, taps, levels), reach = contests.parts_of(group), TAPS // 2 * dilation
+        signal = g.MatMul(differences if kind & contests.DIFFERENCES else centred, mix)
+        kernels = taps.permute(2, 0, 1).reshape(-1, 1, TAPS)
+        signal = g.Transpose(signal, perm=[0, 2, 1])
+        y = g.Conv(signal, kernels, group=GROUP, dilations=[dilation], pads=2 * [reach])
+        y = g.Reshape(y, [0, GROUP, contests.RIVALS, -1])
+
+        trimmed = g.Where(
+            g.Greater(ends, 2.0 * reach + 1), float(reach) * bool(kind & contests.TRIMS), 0.0
+        )
+        is_inside = g.And(
+            g.GreaterOrEqual(steps.indices, trimmed), g.Less(steps.indices, g.Sub(ends, trimmed))
+        )
+        counts = g.Cast(is_inside, to=FLOAT)
+        share = g.Unsqueeze(g.Div(counts, g.ReduceSum(counts, [1])), [1])  # [B, 1, T, 1]
+        parts.append(_contested(g, y, share, levels))
+    return g.Flatten(g.Transpose(g.Concat(*parts, axis=1), perm=[0, 3, 2, 1]))
+
+
+def _contested(g: Graph, y: str, share: str, levels: Tensor) -> str:
+    """From outputs [B, GROUP, RIVALS, T] to features [B, GROUP, RIVALS, LEVELS + 2]."""
+
+    def ramp(margin: str, start: float) -> str:
+        return g.HardSigmoid(margin, alpha=contests.STEEPNESS, beta=start)
+
+    sizes = g.Add(g.MatMul(g.Abs(y), share), contests.LEAST_SIZE)
+    own, common = g.Div(y, sizes), g.Div(y, g.ReduceMean(sizes, axes=[2]))
+    above = [ramp(g.Sub(own, level.T[..., None]), 0.5) for level in levels.unbind(1)]
+    wins = g.Mul(ramp(g.Sub(common, g.ReduceMax(common, axes=[2])), 1.0), g.Relu(common))
+    loses = ramp(g.Sub(g.ReduceMin(common, axes=[2]), common), 1.0)
+    means = [g.MatMul(values, share) for values in (*above, wins, loses)]
+    roots = [g.Sqrt(g.Add(mean, UNDER_ROOT)) for mean in means[-2:]]
+    return g.Concat(*means[:-2], *roots, axis=3)
 
 
 def _reservoir_features(g: Graph, steps: Steps, x: str, weights: Weights) -> str:

@@ -105,7 +105,7 @@ def lmn(g: Graph, steps: Steps, x: str, *weights: Tensor) -> tuple[str, str, str
     h = body.Tanh(body.affine(m, w_mh.T, projected))
     new = body.affine(m, w_mm.T, body.affine(h, w_hm.T, b_m))
     ports: list[Port] = [(name, FLOAT, None) for name in (m, projected, new, body.Identity(new), h)]
-    start = g.Expand(torch.zeros(1, len(w_mm)), g.Shape(steps.counts))
+    start = g.Expand(w_mm.new_zeros(1, len(w_mm)), g.Shape(steps.counts))
     _, memory, hidden = g.Scan(
         start,
         g.affine(x, w_xh.T, b_h),

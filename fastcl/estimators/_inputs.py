@@ -30,6 +30,9 @@ def sequences_of(X: Any, channels_first: bool, channels: Any) -> tuple[Sequences
     """
     X, names = plain(X), None
     is_list = isinstance(X, (list, tuple)) or (getattr(X, "ndim", 0) == 1 and X.dtype == object)
+    if getattr(getattr(X, "index", None), "nlevels", 1) > 1:  # a panel, as sktime has them
+        instances = X.groupby(level=[*range(X.index.nlevels - 1)], sort=False, dropna=False)
+        return sequences_of([sequence for _, sequence in instances], False, channels)
     if not is_list:
         x = check_array(X, allow_nd=True, dtype=np.float64, input_name="X")
         if x.ndim > 3 or not x.size:
@@ -39,10 +42,14 @@ def sequences_of(X: Any, channels_first: bool, channels: Any) -> tuple[Sequences
 
     items = list(X)
     if items and not channels_first and all(map(_has_names, items)):
-        names = [*(items[0].columns if channels is None else channels)]
-        if others := [[*own.columns] for own in items if {*own.columns} != {*names}]:
-            raise ValueError(f"each sequence must have the channels {names}, got {others[0]}")
-        items = [own[names] for own in items]
+        every = [[*map(str, item.columns)] for item in items]
+        names = [*(every[0] if channels is None else channels)]
+        if others := [own for own in every if sorted(own) != sorted({*names})]:
+            raise ValueError(f"each sequence must have the channels {names} once, got {others[0]}")
+        items = [
+            np.asarray(item, np.float64)[:, [own.index(name) for name in names]]
+            for item, own in zip(items, every, strict=True)
+        ]
     parts = [np.asarray(plain(own), np.float64) for own in items]
     for index, part in enumerate(parts):
         if part.ndim not in (1, 2) or not part.size:
@@ -63,16 +70,38 @@ def vectors_of(x: Array) -> Sequences:
 
 
 def labels_of(y: Any, count: int, known: Array | None) -> Array:
-    """Of the same kind as the `known` ones: a file has the text "3" where Python has 3."""
     if y is None:
         raise ValueError("this classifier requires y to be passed, but the target y is None")
+    if len(y := labels_like(y, known)) != count:
+        raise ValueError(f"X has {count:,} samples, and y has {len(y):,} labels")
+    return y
+
+
+def weights_of(sample_weight: Any, count: int) -> Tensor:
+    if sample_weight is None:
+        return torch.ones(count, dtype=torch.float64)
+    weights = np.array(plain(sample_weight), np.float64)
+    weights = np.full(count, weights) if weights.ndim == 0 else weights
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight must have shape [{count}], got {list(weights.shape)}")
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+        raise ValueError("sample_weight must be finite and at least 0, and not all weights zero")
+    return torch.from_numpy(weights)
+
+
+def labels_like(y: Any, known: Array | None) -> Array:
+    """Of the same kind as the `known` ones: a file has the text "3" where Python has 3."""
+    if isinstance(y, (list, tuple)):  # Among text, NumPy would write a NaN as "nan".
+        assert_all_finite(np.array([own for own in y if isinstance(own, float)]), input_name="y")
     y = column_or_1d(plain(y), warn=True)
+    if not len(y):
+        return y if known is None else known[:0]
     assert_all_finite(y, input_name="y")
     with warnings.catch_warnings(action="ignore"):  # Few samples for each class are fine here.
         check_classification_targets(y)
-    if len(y) != count:
-        raise ValueError(f"X has {count:,} samples, and y has {len(y):,} labels")
-    if known is None or _is_text(known) == _is_text(y):
+    if y.dtype == object:  # A subclass of str, such as NumPy's, could not be loaded again.
+        y = np.array([*map(str.__str__, y)], object)
+    if known is None or not len(known) or _is_text(known) == _is_text(y):
         return y
     texts, numbers = (y, known) if _is_text(y) else (known, y)
     try:
@@ -92,7 +121,8 @@ def _is_text(labels: Array) -> bool:
 
 
 def _has_names(item: Any) -> bool:
-    return hasattr(item, "columns") and all(isinstance(name, str) for name in item.columns)
+    """The numbers 0, 1, 2, ... are what pandas gives to columns with no names."""
+    return hasattr(item, "columns") and [*item.columns] != [*range(len(item.columns))]
 
 
 def _unlabelled(frames: Array, lengths: list[int]) -> Sequences:

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -16,8 +16,9 @@ from fastcl._devices import cpu_by_default
 from fastcl.data import DataError, Scaling, Sequences
 from fastcl.data.storage import load_tensors
 from fastcl.estimators._inputs import plain, sequences_of, vectors_of
-from fastcl.estimators.base import CLASSIFIER_FORMAT, Classifier, Knowledge
+from fastcl.estimators.base import CLASSIFIER_FORMAT, Classifier
 from fastcl.estimators.gim_training import make_gim
+from fastcl.estimators.knowledge import Knowledge
 from fastcl.estimators.models import GimModel, Model, SequenceModel, VectorModel
 from fastcl.estimators.recipe import TrainingRecipe
 from fastcl.estimators.saved_model import (
@@ -39,15 +40,16 @@ class SequenceClassifier(Classifier):
     Data frames in a list are matched by their column names. Labels are numbers or text.
 
     Args:
-        method: `"analytic"` is a ridge head on random features. After its first call, it gives one
-            model however the samples are ordered or split. `"gim-lmn"` and `"gim-lstm"` train one
+        method: `"analytic"` is ridge regression on random features. It knows only sums over its
+            samples, so it can also merge and unlearn. `"gim-lmn"` and `"gim-lstm"` train one
             expert of Gated Incremental Memories on each call, as `fastcl run` does.
         channels_first: Whether `X` is `[N, D, T]`, or a list of `[D, T]`.
         features: The random features of `"analytic"`, or of GIM's analytic gate. The model grows
-            with their square, to 33 MB by default.
+            with their square, to 58 MB by default, or 33 MB for the gate.
         gate: GIM's gate: `"analytic"`, or the paper's `"autoencoder"`, which routes worse.
         hidden_size: The units of each of GIM's experts.
         steps: GIM's optimizer steps on each call. By default they follow the data's size.
+        max_novelty: Above this `novelty`, `fastcl predict` gives no label. `save` keeps it.
         random_state: Seeds the random features and the training.
         verbose: Whether to show a progress bar.
 
@@ -55,7 +57,7 @@ class SequenceClassifier(Classifier):
 
     Attributes:
         classes_: The labels that it predicts, sorted.
-        class_count_: The samples that it has learned of each. A GIM from `fastcl run` starts at 0.
+        class_count_: The samples of each, or their weight. A GIM from `fastcl run` starts at 0.
         n_features_in_, feature_names_in_: The number of channels, and any names.
 
     Example:
@@ -80,16 +82,18 @@ class SequenceClassifier(Classifier):
         gate: str = "analytic",
         hidden_size: int = TrainingRecipe.hidden_size,
         steps: int | None = None,
+        max_novelty: float | None = None,
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
         self.method, self.channels_first, self.features = method, channels_first, features
         self.gate, self.hidden_size, self.steps = gate, hidden_size, steps
-        self.random_state, self.verbose = random_state, verbose
+        self.max_novelty, self.random_state, self.verbose = max_novelty, random_state, verbose
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
+        # To scikit-learn, a 2-D array's columns are a fixed number of features. Ours are steps.
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         return tags
 
     def _read(self, X: Any, is_first: bool) -> Sequences:
@@ -120,8 +124,14 @@ class SequenceClassifier(Classifier):
         names = getattr(self, "feature_names_in_", self.n_features_in_ * [""])
         return sorted(range(len(names)), key=lambda index: names[index].casefold())
 
-    def _with(self, samples: Sequences, y: Any, known: Knowledge | None) -> Knowledge:
+    def _learn(
+        self, X: Any, y: Any, sample_weight: Any, classes: Any, known: Knowledge | None
+    ) -> Self:
         check_choice("method", self.method, METHODS)
+        if sample_weight is not None and self.method != "analytic":
+            raise ValueError(
+                "sample_weight needs an analytic model, since a GIM cannot weigh exactly"
+            )
         recipe = self._recipe()
         for name, learned in _built_with(known.model).items() if known else ():
             if (wanted := getattr(self, name)) != learned:
@@ -134,7 +144,7 @@ class SequenceClassifier(Classifier):
                 raise ValueError(f"{name} does nothing with {setting}; leave it out")
         if known is not None and isinstance(model := known.model, GimModel):
             known = dataclasses.replace(known, model=dataclasses.replace(model, recipe=recipe))
-        return super()._with(samples, y, known)
+        return super()._learn(X, y, sample_weight, classes, known)
 
     def _idle_defaults(self) -> dict[str, Any]:
         """The default of each argument that does nothing with the others."""
@@ -143,21 +153,23 @@ class SequenceClassifier(Classifier):
             return {name: defaults[name] for name in ("gate", "hidden_size", "steps")}
         return {"features": defaults["features"]} if self.gate == "autoencoder" else {}
 
-    def _adopt(self, known: Knowledge) -> None:
-        super()._adopt(known)
+    def _adopt(self, known: Knowledge) -> Self:
         for name, default in self._idle_defaults().items():  # A stored model may have any values.
             setattr(self, name, default)
+        return super()._adopt(known)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_knowledge" in state:
             self._adopt(self._knowledge)
 
-    def _start(self, samples: Sequences) -> Model:
+    def _start(self, samples: Sequences, seed: int) -> Model:
         recipe = self._recipe()
         if self.method == "analytic":
-            return SequenceModel.fitted_to(samples, recipe.gate_features)
-        gim = make_gim(self.n_features_in_, self.method.removeprefix("gim-"), recipe)
+            return SequenceModel.fitted_to(samples, recipe.gate_features, seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            gim = make_gim(self.n_features_in_, self.method.removeprefix("gim-"), recipe)
         return GimModel(Scaling.fit(samples.frames), gim, recipe)
 
     def _recipe(self) -> TrainingRecipe:
@@ -173,12 +185,13 @@ class SequenceClassifier(Classifier):
 class FeatureClassifier(Classifier):
     """Classifies vectors `[N, D]`, such as a frozen network's embeddings, and goes on learning.
 
-    It is a ridge head on random cosines. After its first call, it gives one model however the
-    samples are ordered or split. Its methods and attributes are those of `SequenceClassifier`.
+    It is ridge regression on random cosines. Its methods and attributes are those of an analytic
+    `SequenceClassifier`.
 
     Args:
         features: The random cosines. The model grows with their square, to 33 MB by default.
-        random_state: Seeds them.
+        max_novelty: Above this `novelty`, `fastcl predict` gives no label. `save` keeps it.
+        random_state: Seeds the cosines.
         verbose: Whether to show a progress bar.
 
     Example:
@@ -190,15 +203,21 @@ class FeatureClassifier(Classifier):
     _models: ClassVar[Mapping[str, Any]] = {"vector": VectorModel}
 
     def __init__(
-        self, *, features: int = 4000, random_state: Any = None, verbose: bool = False
+        self,
+        *,
+        features: int = 4000,
+        max_novelty: float | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
     ) -> None:
-        self.features, self.random_state, self.verbose = features, random_state, verbose
+        self.features, self.max_novelty = features, max_novelty
+        self.random_state, self.verbose = random_state, verbose
 
     def _read(self, X: Any, is_first: bool) -> Sequences:
         return vectors_of(validate_data(self, plain(X), reset=is_first, dtype=np.float64))
 
-    def _start(self, samples: Sequences) -> Model:
-        return VectorModel.fitted_to(samples, checked_count("features", self.features))
+    def _start(self, samples: Sequences, seed: int) -> Model:
+        return VectorModel.fitted_to(samples, checked_count("features", self.features), seed)
 
 
 @cpu_by_default()
@@ -223,9 +242,7 @@ def _of_saved_model(saved: SavedModel) -> SequenceClassifier:
     gim, count = saved.gim, len(saved.class_names)
     model = GimModel(saved.scaling, gim, TrainingRecipe())
     shown = np.isin(np.arange(count), gim.classes.tolist())
-    known = Knowledge(
-        model, np.array(saved.class_names), np.zeros(count, int), shown, 0, saved.longest
-    )
+    known = Knowledge(model, np.array(saved.class_names), np.zeros(count), shown, 0, saved.longest)
     return SequenceClassifier._knowing(known, **_built_with(model))
 
 

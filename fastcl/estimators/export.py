@@ -8,53 +8,85 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from fastcl.estimators._feature_graphs import cosines, sequence_features
+from fastcl.estimators._answers import LEAST_SCORE
+from fastcl.estimators._feature_graphs import contest_features, cosines, sequence_features
 from fastcl.estimators._graph import DOUBLE, FLOAT, INT64, Graph, Port, Steps, lmn, lstm, serialised
-from fastcl.estimators.models import AnalyticModel, GimModel, Model
+from fastcl.estimators._strangeness import LEAST_VARIANCE
+from fastcl.estimators.knowledge import Knowledge
+from fastcl.estimators.models import LARGEST_INPUT, AnalyticModel, GimModel
 from fastcl.nn import analytic, gate, progressive
 
 _TINY = torch.finfo(torch.float32).tiny
+_LARGEST_OFFSET = 2**14  # in spreads. Beyond it, float32 rounds a signal by a thousandth of them.
 
 
 @torch.no_grad()
-def as_onnx(
-    model: Model, columns: Tensor, channel_order: list[int] | None, metadata: dict[str, Any]
-) -> bytes:
+def as_onnx(known: Knowledge, channel_order: list[int] | None, metadata: dict[str, Any]) -> bytes:
     """With no `channel_order`, the input is vectors."""
-    g = Graph()
-    width = len(model.scaling.centre)
-    inputs: list[Port] = [("x", FLOAT, ["B", width])]
+    g, model, scaling = Graph(), known.model, known.model.scaling
+    kind = DOUBLE if (scaling.centre.abs() > _LARGEST_OFFSET * scaling.spread).any() else FLOAT
+    width = len(scaling.centre)
+    inputs: list[Port] = [("x", kind, ["B", width])]
     x, steps = "x", None
     if channel_order is not None:
-        inputs = [("x", FLOAT, ["B", "T", width]), ("lengths", INT64, ["B"])]
+        inputs = [("x", kind, ["B", "T", width]), ("lengths", INT64, ["B"])]
         steps = Steps(g, "x", "lengths")
         x = g.Gather(x, channel_order, axis=2)
-    x = g.Cast(
-        g.Div(g.Sub(g.Cast(x, to=DOUBLE), model.scaling.centre), model.scaling.spread), to=FLOAT
-    )
-    x = g.Asinh(x) if model.scaling.compress else x
+    x = g.Cast(g.Div(g.Sub(g.Cast(x, to=DOUBLE), scaling.centre), scaling.spread), to=FLOAT)
+    x = g.Clip(g.Asinh(x) if scaling.compress else x, -LARGEST_INPUT, LARGEST_INPUT)
     x = steps.cleaned(x) if steps else x
 
     answer: Any = _gim if isinstance(model, GimModel) else _analytic
-    for name, value in zip(
-        ("probabilities", "novelty"), answer(g, steps, x, model, columns), strict=True
-    ):
-        g.Identity(value, outputs=[name])
-    outputs: list[Port] = [("probabilities", FLOAT, ["B", len(columns)]), ("novelty", FLOAT, ["B"])]
+    chances, novelty = answer(g, steps, x, model, torch.from_numpy(known.answering))
+    is_column = torch.from_numpy(known.answering.nonzero()[0][:, None] == known.columns)
+    if steps:
+        doubt = g.Pow(g.Max(g.Div(known.shortest / 2, steps.counts), 1.0), 2.0)
+        chances, novelty = (
+            g.Pow(chances, g.Div(1.0, doubt)),
+            g.Add(novelty, g.Squeeze(g.Sub(doubt, 1.0), [1])),
+        )
+    # A label that is only declared reads a zero, after the others.
+    places = is_column.int().argmax(0).where(is_column.any(0), len(is_column))
+    chances = g.Pad(g.Div(chances, g.ReduceSum(chances, [1])), [0, 0, 0, 1])
+    chances = g.Gather(chances, places, axis=1, outputs=["probabilities"])
+    if steps and (usual := known.usual_roughness):
+        novelty = g.Add(novelty, _too_rough(g, steps, x, chances, *usual))
+    g.Identity(novelty, outputs=["novelty"])
+    outputs: list[Port] = [("probabilities", FLOAT, ["B", len(places)]), ("novelty", FLOAT, ["B"])]
     return serialised(g.finished(inputs, outputs), {k: json.dumps(v) for k, v in metadata.items()})
 
 
-def _analytic(
-    g: Graph, steps: Steps | None, x: str, model: AnalyticModel, columns: Tensor
-) -> tuple[str, str]:
-    weights = model.weights
-    features = (
-        sequence_features(g, steps, x, weights)
-        if steps
-        else cosines(g, x, weights["projection"], weights["phases"])
+def _too_rough(g: Graph, steps: Steps, x: str, chances: str, mean: Any, deviation: Any) -> str:
+    x = steps.cleaned(g.Sub(x, g.Slice(x, [0], [1], [1])))
+    centred = g.Sub(x, g.Div(g.ReduceSum(x, [1]), g.Unsqueeze(steps.counts, [2])))
+    jumps, squares = (
+        g.Flatten(g.ReduceSumSquare(steps.cleaned(values), axes=[1, 2]))
+        for values in (g.Sub(x, g.Pad(x, [0, 1, 0, 0, -1, 0])), centred)
     )
-    scores = g.MatMul(features, model.head.weight.float())
-    odds = g.Gather(g.Mul(scores, torch.from_numpy(model.factors).float()), columns, axis=1)
+    roughness = g.Div(jumps, g.Add(g.Mul(squares, 2.0), LEAST_VARIANCE))
+    deviation = g.Add(g.Pow(steps.counts, -0.5), deviation.astype("f4"))
+    excess = g.Sub(g.Div(g.Sub(roughness, mean.astype("f4")), deviation), 1.0)
+    chances = g.Where(g.IsNaN(chances), 0.0, chances)
+    return g.ReduceSum(g.Mul(chances, g.Relu(excess)), [1], keepdims=0)
+
+
+def _analytic(
+    g: Graph, steps: Steps | None, x: str, model: AnalyticModel, shown: Tensor
+) -> tuple[str, str]:
+    """The probabilities of the labels that are `shown`, and the novelty."""
+    weights, readout, columns = model.weights, model.readout, shown.nonzero()[:, 0]
+    if steps is None:
+        features = cosines(g, x, weights["projection"], weights["phases"])
+    elif "contests" in weights:
+        levels = sequence_features(g, steps, g.Asinh(x), weights)
+        features = g.Concat(levels, contest_features(g, steps, x, weights), axis=1)
+    else:
+        features = sequence_features(g, steps, x, weights)
+    scores = g.affine(features, readout.weight.float(), readout.bias.float())
+    boosted = g.Gather(g.Mul(scores, torch.from_numpy(readout.boosts).float()), columns, axis=1)
+    best, _ = g.TopK(boosted, [min(len(columns), 2)], outputs=2)
+    sizes = g.Sqrt(g.ReduceProd(g.Add(g.Relu(best), LEAST_SCORE), axes=[1]))
+    odds = g.Mul(boosted, g.Div(readout.sharpness, sizes))
     return g.Softmax(odds, axis=1), _novelty_of(g, scores, columns)
 
 
@@ -64,10 +96,10 @@ def _novelty_of(g: Graph, scores: str, columns: Tensor) -> str:
     return g.Relu(g.Add(g.Sub(squares, g.Mul(best, 2.0)), 1.0))
 
 
-def _gim(g: Graph, steps: Steps, x: str, model: GimModel, columns: Tensor) -> tuple[str, str]:
+def _gim(g: Graph, steps: Steps, x: str, model: GimModel, shown: Tensor) -> tuple[str, str]:
     gim: Any = model.gim
     labels, experts = torch.cat(gim.task_classes), _experts(g, steps, x, gim.experts)
-    shown = torch.isin(torch.arange(int(labels.max()) + 1), columns)
+    columns = shown.nonzero()[:, 0]
     by_label = one_hot(labels, len(shown)).float()
     if gim.gate.name == "analytic":
         state, counts = gim.gate._state, gim.gate.class_counts

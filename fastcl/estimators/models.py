@@ -16,10 +16,11 @@ from torch import Tensor
 
 from fastcl._ranks import Ranks
 from fastcl.data import Scaling, Sequences
+from fastcl.estimators import _answers
 from fastcl.estimators._inputs import Array
 from fastcl.estimators.gim_training import learn_task
 from fastcl.estimators.recipe import TrainingRecipe
-from fastcl.nn import GIM, AnalyticGate, RidgeHead, _convolutions
+from fastcl.nn import GIM, AnalyticGate, RidgeHead, _contests, _convolutions
 from fastcl.nn._features import Features, calibrated, features_of
 from fastcl.nn.analytic import _joined
 from fastcl.nn.gim import without_idle_arguments
@@ -27,31 +28,42 @@ from fastcl.nn.gim import without_idle_arguments
 OnProgress = Callable[[float], None]  # Receives the share of the work that is done.
 
 _BATCH = 512
+LARGEST_INPUT = 1e12  # in spreads, so that a glitch overflows nothing
 # All were chosen on validation data.
 _FREQUENCY, _VECTOR_RIDGE = 0.8, 0.02
-_RARITY, _MOST_BOOST = 0.75, 50
-_LEAST_SHARPNESS, _SHARPNESS_PER_SCORE = 3, 12
+_CONTEST_HEADS, _CONTEST_RIDGE, _CONTEST_SHARE, _ENOUGH_STEPS = 5, 0.02, 0.6, 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     scaling: Scaling
 
-    def learned(self, samples: Sequences, seed: int, on_progress: OnProgress) -> Self:
+    def learned(
+        self, scaled: Sequences, weights: Tensor, seed: int, on_progress: OnProgress
+    ) -> Self:
         raise NotImplementedError
 
-    def answer(self, samples: Sequences, shown: Array) -> tuple[Array, Array]:
+    def relabelled(self, targets: list[int], count: int) -> Self:
+        """As `RidgeHead.relabel`."""
+        raise NotImplementedError
+
+    def answer(self, scaled: Sequences, shown: Array) -> tuple[Array, Array]:
         """The probabilities [N, C], which are 0 for labels not `shown`, and the novelty [N]."""
         with torch.no_grad():
-            parts = [self._answer(x, lengths, shown) for x, lengths, _ in self._batches(samples)]
+            parts = [self._answer(x, n, shown) for x, n, _ in scaled.bounded_batches(_BATCH)]
         return np.concatenate([own for own, _ in parts]), np.concatenate([own for _, own in parts])
+
+    def taught(self, count: int) -> Array:
+        """Whether it has learned each of so many labels."""
+        raise NotImplementedError
 
     def state(self) -> dict[str, Any]:
         return {"scaling": dataclasses.asdict(self.scaling)}
 
     def scaled(self, samples: Sequences) -> Sequences:
         """Before batching, which would round a large offset to float32."""
-        return dataclasses.replace(samples, frames=self.scaling(samples.frames))
+        frames = self.scaling(samples.frames).clamp_(-LARGEST_INPUT, LARGEST_INPUT)
+        return dataclasses.replace(samples, frames=frames)
 
     def _batches(self, samples: Sequences) -> Iterator[tuple[Tensor, ...]]:
         return self.scaled(samples).bounded_batches(_BATCH)
@@ -62,70 +74,139 @@ class Model:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AnalyticModel(Model):
-    """A ridge head on random features whose `weights` never change."""
+    """Ridge heads on random features whose `weights` never change.
+
+    Each head reads its own columns, and has a share in the scores. The sums grow with the square of
+    a head's width, so several heads hold more columns than one could.
+    """
 
     weights: dict[str, Tensor]
-    head: RidgeHead
+    heads: tuple[RidgeHead, ...]
 
-    def learned(self, samples: Sequences, seed: int, on_progress: OnProgress) -> Self:
-        model, done = copy.copy(self), 0  # The copy shares whatever has been made ready.
-        object.__setattr__(model, "head", self.head.copy())
-        vars(model).pop("factors", None)
-        for x, lengths, y in self._batches(samples):
-            model.head.add(model.features(x, lengths), y)
-            on_progress((done := done + len(y)) / len(samples))
+    def learned(
+        self, scaled: Sequences, weights: Tensor, seed: int, on_progress: OnProgress
+    ) -> Self:
+        model, done = self.with_heads(), 0
+        for x, lengths, y in scaled.bounded_batches(_BATCH):
+            features = model.features(x, lengths)
+            for head, (columns, _) in zip(model.heads, self._parts, strict=True):
+                head.add(features[:, columns], y, weights[done : done + len(y)])
+            on_progress((done := done + len(y)) / len(scaled))
         return model
+
+    def relabelled(self, targets: list[int], count: int) -> Self:
+        model = self.with_heads()
+        for head in model.heads:
+            head.relabel(targets, count)
+        return model
+
+    def with_heads(self, make: Callable[[RidgeHead], RidgeHead] = RidgeHead.copy) -> Self:
+        """A model whose heads may be changed. It shares the features that have been made ready."""
+        model = copy.copy(self)
+        vars(model)["heads"] = tuple(map(make, self.heads))
+        return model
+
+    def after_quiet(self, quiet: Self, steps: int) -> Self:
+        """This untaught model, with the classes of one whose samples all lie at one point here.
+
+        Contests do not depend on the scale, so their heads keep what they know.
+        """
+        contests = {name: value for name, value in quiet.weights.items() if "contest" in name}
+        head, counts = self.heads[0].blank(), quiet.heads[0].counts
+        model = type(self)(self.scaling, self.weights | contests, (head, *quiet.heads[1:]))
+        x = self.scaling(quiet.scaling.centre).expand(1, steps, -1)
+        point = model.features(x, torch.tensor([steps]))[:, : head.features]
+        head.add(point.expand(len(counts), -1), torch.arange(len(counts)), counts)
+        return model
+
+    def has_features_of(self, other: Model) -> bool:
+        def fixed(model: Any) -> list[Tensor]:
+            return [model.scaling.centre, model.scaling.spread, *model.weights.values()]
+
+        if type(other) is not type(self) or len(fixed(self)) != len(fixed(other)):
+            return False
+        return all(map(torch.equal, fixed(self), fixed(other)))
 
     def features(self, x: Tensor, lengths: Tensor) -> Tensor:
         raise NotImplementedError
 
-    @cached_property
-    def factors(self) -> Array:
-        """From scores to log-odds, [C].
+    def taught(self, count: int) -> Array:
+        return self.readout.counts > 0
 
-        Ridge regression shrinks the scores of a rare class, so those are raised. Where scores on
-        unseen samples are near their ideal, a difference between them means more.
-        """
-        counts = self.head.counts.double().clamp(min=1)
-        boosts = (counts.quantile(0.5) / counts).clamp(min=1).pow(_RARITY).clamp(max=_MOST_BOOST)
-        sharpness = _LEAST_SHARPNESS + _SHARPNESS_PER_SCORE * max(self.head.held_out_score, 0)
-        return sharpness * boosts.numpy()
+    @property
+    def readout(self) -> _answers.Readout:
+        """All heads as one. `cached_property` would lock every model while one solves."""
+        if "_readout" not in vars(self):
+            counts = self.heads[0].counts
+            width = sum(head.features for head in self.heads)
+            weight, bias = counts.new_empty(width, len(counts)), torch.zeros_like(counts)
+            own_scores = torch.zeros_like(counts)
+            for head, (columns, share) in zip(self.heads, self._parts, strict=True):
+                weight[columns] = share * head.weight
+                bias += share * head.bias
+                own_scores += share * head.own_scores
+            # A class that was weighed down on purpose is not rare.
+            sizes = np.maximum(counts.numpy(), self.heads[0].samples)
+            vars(self)["_readout"] = _answers.Readout.of(weight, bias, sizes, own_scores.numpy())
+        return vars(self)["_readout"]
 
     def state(self) -> dict[str, Any]:
-        head = {"features": self.head.features, "ridge": self.head.ridge}
-        return {
-            **super().state(),
-            "weights": self.weights,
-            "head": head,
-            "sums": self.head.get_extra_state(),
-        }
+        names = "features", "ridge", "standardize"
+        heads = [
+            {"head": {name: getattr(head, name) for name in names}, "sums": head.get_extra_state()}
+            for head in self.heads
+        ]
+        return {**super().state(), "weights": self.weights, "heads": heads}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        head = RidgeHead(**state["head"])
-        head.set_extra_state(state["sums"])
-        return cls(Scaling(**state["scaling"]), dict(state["weights"]), head)
+        heads = []
+        for saved in state.get("heads", [state]):  # Formats 1 and 2 have one.
+            heads.append(RidgeHead(**saved["head"]))
+            heads[-1].set_extra_state(saved["sums"])
+        return cls(Scaling(**state["scaling"]), dict(state["weights"]), tuple(heads))
+
+    def __copy__(self) -> Self:
+        model = object.__new__(type(self))
+        vars(model).update(vars(self).copy())
+        vars(model).pop("_readout", None)
+        return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("scaling", "weights", "heads")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        heads = state.get("heads") or (state["head"],)  # A pickle of format 2 has one.
+        vars(self).update(scaling=state["scaling"], weights=state["weights"], heads=heads)
+
+    @property
+    def _parts(self) -> list[tuple[slice, float]]:
+        """Each head's columns and share. Those after the first deal out the rest like cards."""
+        first, count = self.heads[0].features, len(self.heads) - 1
+        share = float(self.weights["contest_share"]) if count else 0
+        rest = [(slice(first + start, None, count), share / count) for start in range(count)]
+        return [(slice(first), 1 - share), *rest]
 
     def _answer(self, x: Tensor, lengths: Tensor, shown: Array) -> tuple[Array, Array]:
-        # On a single sample, NumPy's small operations cost a fraction of torch's.
-        scores = self.head(self.features(x, lengths).double()).numpy()
-        odds = np.where(shown, scores * self.factors, -math.inf)
-        chances = np.exp(odds - odds.max(1, keepdims=True))
-        return chances / chances.sum(1, keepdims=True), _novelty_of(scores, shown)
+        readout = self.readout
+        scores = torch.addmm(
+            readout.bias, self.features(x, lengths).double(), readout.weight
+        ).numpy()
+        return readout.probabilities(scores, shown), _answers.novelty(scores, shown)
 
 
 class VectorModel(AnalyticModel):
     """Random cosines, which approximate a Gaussian kernel (Rahimi and Recht, 2007)."""
 
     @classmethod
-    def fitted_to(cls, samples: Sequences, features: int) -> Self:
+    def fitted_to(cls, samples: Sequences, features: int, seed: int) -> Self:
+        generator = torch.Generator().manual_seed(seed)
         scaling, width = Scaling.fit(samples.frames), samples.frames.shape[1]
         radius = float(scaling(samples.frames).var(0, correction=0).sum().sqrt()) or width**0.5
-        weights = {
-            "projection": torch.randn(width, features) * _FREQUENCY / radius,
-            "phases": 2 * math.pi * torch.rand(features),
-        }
-        return cls(scaling, weights, RidgeHead(features, _VECTOR_RIDGE))
+        directions = torch.randn(width, features, generator=generator, dtype=torch.float32)
+        phases = 2 * math.pi * torch.rand(features, generator=generator, dtype=torch.float32)
+        weights = {"projection": directions * _FREQUENCY / radius, "phases": phases}
+        return cls(scaling, weights, (RidgeHead(features, _VECTOR_RIDGE),))
 
     def features(self, x: Tensor, lengths: Tensor) -> Tensor:
         """In float64, so that no result depends on the size of its batch."""
@@ -141,15 +222,29 @@ class VectorModel(AnalyticModel):
 
 
 class SequenceModel(AnalyticModel):
-    """The features of the analytic gate."""
+    """The analytic gate's features, which see levels and sizes, and contests, which see shapes.
+
+    A model from a run, or of format 1 or 2, has no contests.
+    """
 
     @classmethod
-    def fitted_to(cls, samples: Sequences, features: int) -> Self:
-        scaling = Scaling.fit(samples.frames)
+    def fitted_to(cls, samples: Sequences, features: int, seed: int) -> Self:
+        generator = torch.Generator().manual_seed(seed)
+        scaling, width = Scaling.fit(samples.frames), samples.frames.shape[1]
         batches = [(x, lengths) for x, lengths, _ in Model(scaling)._batches(samples)]
-        blank = _convolutions.blank(samples.frames.shape[1], features)
+        blank = _convolutions.blank(width, features, generator)
         weights = calibrated(blank, lambda: batches, Ranks(None))
-        return cls(scaling, weights, _head_for(weights))
+
+        usual = int(samples.lengths.median())
+        weights |= _contests.drawn(width, usual, features, generator)
+        share = _CONTEST_SHARE * min(usual / _ENOUGH_STEPS, 1)  # A few steps have little shape.
+        weights["contest_share"] = torch.tensor(share, dtype=torch.float64)
+        columns = _contests.width_of(weights["contests"]) // _CONTEST_HEADS
+        heads = [
+            RidgeHead(columns, _CONTEST_RIDGE, standardize=True) for _ in range(_CONTEST_HEADS)
+        ]
+        linear = dataclasses.replace(scaling, compress=False)
+        return cls(linear, weights, (_head_for(weights), *heads))
 
     @classmethod
     def of_gate(cls, gate: AnalyticGate, scaling: Scaling, labels: Tensor, counts: Tensor) -> Self:
@@ -158,10 +253,13 @@ class SequenceModel(AnalyticModel):
         head, sums = _head_for(weights), _joined(gate._state, "class_sums", len(gate.class_counts))
         sums = sums.new_zeros(len(sums), len(counts)).index_add_(1, labels, sums)
         head.set_extra_state({"gram": gate._state["gram"], "sums": sums, "counts": counts})
-        return cls(scaling, weights, head)
+        return cls(scaling, weights, (head,))
 
     def features(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return self._features(x, lengths)
+        if "contests" not in self.weights:
+            return self._features(x, lengths)
+        contests = _contests.contest_features(x, lengths, self.weights)
+        return torch.cat([self._features(x.asinh(), lengths), contests], 1)
 
     @cached_property
     def _features(self) -> Features:
@@ -175,18 +273,27 @@ class GimModel(Model):
     gim: GIM
     recipe: TrainingRecipe
 
-    def learned(self, samples: Sequences, seed: int, on_progress: OnProgress) -> Self:
+    def learned(
+        self, scaled: Sequences, weights: Tensor, seed: int, on_progress: OnProgress
+    ) -> Self:
+        """The weights count repeats."""
         gim = copy.deepcopy(self.gim).train()
         seeds = np.random.SeedSequence([seed, gim.task_count]).generate_state(2).tolist()
-        torch.default_generator.manual_seed(seeds[0])
-        learn_task(
-            gim,
-            self.scaled(samples),
-            self.recipe,
-            torch.Generator().manual_seed(seeds[1]),
-            on_progress,
-        )
+        samples = scaled.take(torch.repeat_interleave(weights.long()))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seeds[0])
+            learn_task(
+                gim, samples, self.recipe, torch.Generator().manual_seed(seeds[1]), on_progress
+            )
         return dataclasses.replace(self, gim=gim.eval())
+
+    def relabelled(self, targets: list[int], count: int) -> Self:
+        if targets != [*range(len(targets))]:
+            raise ValueError("a GIM cannot join or remove classes, since its experts learned them")
+        return self
+
+    def taught(self, count: int) -> Array:
+        return np.isin(np.arange(count), self.gim.classes.tolist())
 
     def tasks(self, samples: Sequences) -> Tensor:
         """The task that the gate picks for each."""
@@ -220,17 +327,12 @@ class GimModel(Model):
         is_hidden = torch.from_numpy(~shown)[labels]
         probabilities = by_label(odds.masked_fill(is_hidden, -math.inf).softmax(1))
         if gim.gate.name == "analytic":
-            return probabilities, _novelty_of(by_label(evidence), shown)
+            return probabilities, _answers.novelty(by_label(evidence), shown)
         errors = evidence[:, self.shown_tasks(shown)].nan_to_num(math.inf, math.inf)
         return probabilities, errors.amin(1).numpy()
 
     def shown_tasks(self, shown: Array) -> list[int]:
         return [task for task, own in enumerate(self.gim.task_classes) if shown[own.tolist()].any()]
-
-
-def _novelty_of(scores: Array, shown: Array) -> Array:
-    """The squared distance to the nearest ideal scores."""
-    return np.maximum(np.square(scores).sum(1) - 2 * scores[:, shown].max(1) + 1, 0)
 
 
 def _head_for(weights: Mapping[str, Tensor]) -> RidgeHead:

@@ -25,7 +25,9 @@ _LARGEST_OUTLINE = 1024  # numbers, over all channels
 FREQUENCIES, TERMS, _OUTLINE_WEIGHT = (0.3, 4.0), (16, 4), 1.5
 
 
-def blank(input_size: int, features: int) -> dict[str, Tensor]:
+def blank(
+    input_size: int, features: int, generator: torch.Generator | None = None
+) -> dict[str, Tensor]:
     """A seed, and placeholders for what the first task sets."""
     waves = features // 4
     groups = math.ceil((features - waves) / (GROUP * THRESHOLDS))
@@ -37,7 +39,7 @@ def blank(input_size: int, features: int) -> dict[str, Tensor]:
         "waves": (terms, input_size, waves),
     }
     return {
-        "seed": torch.randint(2**31, ()),
+        "seed": torch.randint(2**31, (), generator=generator),
         "input_centre": torch.zeros(input_size, dtype=torch.float64),
         "input_spread": torch.ones(input_size, dtype=torch.float64),
         "spans": torch.ones(2, groups, dtype=torch.int64),  # the dilations and the windows

@@ -102,13 +102,16 @@ def _filters(frames: Tensor, lengths: Tensor, spans: Spans, generator: torch.Gen
     taps = taps - taps.mean(0) + 0.3 * normal(K) * (uniform(K) < 0.25)
 
     outputs = _outputs(frames, lengths, mix, taps, spans)
-    sizes = outputs.abs().mean(0).clamp(min=1e-3)
+    # A filter that reads only constant channels gets gentle thresholds, in case they come alive.
+    is_idle = (sizes := outputs.abs().mean(0)) < 1e-6
+    sizes = sizes.clamp(min=1e-3).masked_fill(is_idle, 1)
     # Every other filter answers only where its neighbour does.
     slack = torch.tensor([0, math.inf], dtype=torch.float32).repeat(K // 2)
     ranked = np.sort(capped(outputs / sizes, slack).T.contiguous().numpy())  # quicker than torch
     quantiles = (torch.arange(THRESHOLDS)[:, None] + uniform(THRESHOLDS, K)) / THRESHOLDS
     places = (quantiles * (_STEPS - 1)).long()
     thresholds = torch.from_numpy(ranked).T.gather(0, places)
+    thresholds = thresholds.where(~is_idle, (quantiles - 0.5) + 0.1 * (quantiles - 0.5).sign())
     # Near 0, a steeper ramp would let rounding move a flat stretch of signal across it.
     slopes = (_STEEPNESS / thresholds.abs()).clamp(max=_STEEPEST)
     return torch.cat([mix, taps / sizes, slack[None], slopes, 0.5 - slopes * thresholds])

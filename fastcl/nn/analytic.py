@@ -95,9 +95,9 @@ class AnalyticGate(Gate, GrowingModule):
         state["gram"] = _gram.anonymous(_gram.added(state["gram"], gram)).float()
         state[f"class_sums_{len(self.class_counts)}"] = sums.float()
         counts = [*self.class_counts, class_count]
-        weight, _ = _gram.solve(
-            state["gram"], _joined(state, "class_sums", len(counts)), features.ridge
-        )
+        gram = state["gram"].double()
+        inverse = _gram.inverse(gram, _gram.even_penalty(_gram.diagonal(gram), features.ridge))
+        weight = inverse(_joined(state, "class_sums", len(counts)).double())
         for task, part in enumerate(ranks.gather(weight.float())[0].split(counts, 1)):
             state[f"weight_{task}"] = part.clone(memory_format=torch.contiguous_format)
         self._state, self.class_counts, self._ready = state, counts, None
@@ -195,7 +195,7 @@ class AnalyticGate(Gate, GrowingModule):
             if not ((y >= 0) & (y < class_count)).all():
                 raise ValueError(f"y must be in 0..{class_count - 1}, got {y.unique().tolist()}")
             head.add(features(x, lengths), y)
-        gram, sums = head._totals()
+        gram, sums = head.totals()
         return gram, pad(sums, (0, class_count - sums.shape[1]))
 
     def _start(self, weights: dict[str, Tensor]) -> None:

@@ -94,7 +94,8 @@ def test_a_first_call_of_one_sample_spoils_nothing_and_is_not_kept(make, data):
         make(features=150, random_state=0).fit(X, y),
     )
     np.testing.assert_allclose(grown.predict_proba(X), whole.predict_proba(X), atol=1e-4)
-    sizes = [len(pickle.dumps(each)) for each in (grown, whole.partial_fit(*data(LEVELS, 60)))]
+    assert X[0].tobytes() not in pickle.dumps(grown)
+    sizes = [len(pickle.dumps(whole.partial_fit(*data(LEVELS, 200)))) for _ in range(2)]
     assert abs(sizes[0] - sizes[1]) < 200
 
 
@@ -242,7 +243,7 @@ def test_a_runs_model_answers_as_it_was_scored_and_learns_on(method, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"format": 3}, "upgrade"), ({"model": {}}, "damaged")]
+    ("change", "cause"), [({"format": 4}, "upgrade"), ({"model": {}}, "damaged")]
 )
 def test_a_file_that_cannot_be_opened_says_why(change, cause):
     taught(SMALL).save("model.pt")

@@ -131,6 +131,7 @@ def test_a_full_disk_or_a_kill_leaves_the_model_as_it_was(model, capsys, monkeyp
     assert run_python(f"{code}; main({command.split()})").returncode == -signal.SIGKILL
     assert model.read_bytes() == before
     assert "knows 3 classes" in run(capsys, command).out
+    assert not [*Path().glob(".*.part")]
 
 
 @pytest.mark.deep
@@ -176,3 +177,57 @@ def test_a_released_model_learns_on(capsys, gate):
     assert grown.classes_.tolist() == [*"abcde"]
     outputs = grown._knowledge.model.gim.experts.every_output(inputs)
     torch.testing.assert_close(outputs[:2], old.gim.experts.every_output(inputs), rtol=0, atol=0)
+
+
+def counts(path="m.pt"):
+    classifier = load(path)
+    return dict(zip(classifier.classes_.tolist(), classifier.class_count_.tolist(), strict=True))
+
+
+def test_models_that_learn_apart_merge_and_part_again(model, capsys):
+    run(capsys, f"learn phone.pt {write_table('b.csv', ['NA', 'wave'], 1, (2, 0, 1))} --like m.pt")
+    run(capsys, "merge all.pt m.pt phone.pt")
+    assert counts("all.pt") == {"007": 6, "NA": 6, "wave": 12}
+    run(capsys, "learn other.pt b.csv")
+    for command, cause in (
+        ("merge all.pt all.pt phone.pt", "phone.pt: both models have learned b.csv"),
+        ("merge all.pt m.pt phone.pt", "exists already"),
+        ("merge new.pt m.pt m.pt", "named twice"),
+        ("merge new.pt m.pt other.pt", "other.pt: the models have unlike features"),
+        ("learn other.pt --like m.pt", "has other features"),
+        ("unlearn m.pt phone.pt", "never learned"),
+    ):
+        assert cause in run(capsys, command, 1).err
+    run(capsys, "unlearn all.pt phone.pt")
+    assert counts("all.pt") == counts()
+    assert "Files learned: a.csv\nClasses: 2\n  007   6\n" in run(capsys, "inspect all.pt").out
+
+
+def test_a_file_counts_once_however_it_is_saved_and_can_be_taken_back(model, capsys):
+    write_table("copy.csv", ["wave", "007"], order=(2, 1, 0))
+    assert "not counted twice: 007 (6), wave (6)" in run(capsys, "learn m.pt copy.csv").out
+    run(capsys, f"learn m.pt {write_table('b.csv', ['=1+1', 'NA'], 1)}")
+    run(capsys, "learn m.pt --rename =1+1=wave --decay 0.5")
+    assert counts() == {"007": 3, "NA": 3, "wave": 6}
+    run(capsys, "unlearn m.pt b.csv")
+    assert counts() == {"007": 3, "wave": 3}
+    assert "b.csv: the model has never learned" in run(capsys, "unlearn m.pt b.csv", 1).err
+    run(capsys, "learn m.pt a.csv --forget wave")
+    assert counts() == {"007": 3, "wave": 6}
+
+
+def test_a_stored_limit_on_novelty_applies_to_predictions(model, capsys):
+    write_table("held.csv", ["wave", "007", "NA"], 1, count=10)
+    assert "limit on novelty" in run(capsys, "learn m.pt --test held.csv --false-refusals 0.1").out
+    labels = column(run(capsys, "predict m.pt held.csv").out, "label")
+    assert (labels[2::3], labels.count("")) == (10 * [""], 11)  # One of the 20 known is above it.
+    assert "" not in column(run(capsys, "predict m.pt held.csv --max-novelty inf").out, "label")
+
+
+def test_learn_saves_though_no_one_reads_its_output(model):
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "fastcl", "learn", "m.pt", write_table("b.csv", ["NA"])]
+    subprocess.run(command, stdout=write, stderr=write, check=False)
+    os.close(write)
+    assert "NA" in counts()

@@ -70,6 +70,24 @@ def test_quiet_signals_among_loud_ones_agree():
     assert_agrees(SequenceClassifier(random_state=0).fit(X[:80], y[:80]), [X[80:], X[:1]], padded)
 
 
+@pytest.mark.parametrize("offset", [1e3, 1e8])
+def test_an_offset_too_large_for_float32_makes_the_input_float64(offset):
+    X, y = gestures(LEVELS, lengths=(70, 71))
+    X, kind = np.array(X) + offset, np.float32 if offset < 1e4 else np.float64
+    classifier = CLASSIFIERS["analytic"]().partial_fit(X[:40], y[:40], classes=["declared"])
+    batches = X[40:].astype(kind), X[:1, :9].astype(kind)
+    assert_agrees(classifier, batches, lambda x: {"x": x, "lengths": np.full(len(x), x.shape[1])})
+
+
+def test_torchs_default_type_changes_nothing():
+    classifier, (X, _) = taught(CLASSIFIERS["gim-lmn, analytic gate"]), gestures(LEVELS, 2)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_agrees(classifier, [X, X[:1]], padded)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_named_channels_keep_the_users_order():
     X, y = gestures(LEVELS)
     classifier = CLASSIFIERS["analytic"]().fit([pd.DataFrame(x, columns=[*"zxy"]) for x in X], y)

@@ -97,6 +97,12 @@ void run_all() {
                              a.output(B * 2 * kThresholds * filters)},
                             1);
 
+  const Index kinds[] = {kTrims, kDifferences};
+  kernels.pool_contests({B, S, D, filters, lengths, dilations, kinds, x,
+                         a.input((D + kRivals * (kTaps + kLevels)) * filters),
+                         a.output(B * (kLevels + 2) * kRivals * filters)},
+                        1);
+
   for (const bool is_gaussian : {true, false}) {
     Kaf<T> kaf{B,
                S,

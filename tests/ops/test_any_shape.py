@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import fastcl
 from fastcl.ops import gem_project, lmn
-from fastcl.ops._convolution import pool_convolutions
+from fastcl.ops._contests import LEVELS, RIVALS, pool_contests
+from fastcl.ops._convolution import TAPS, pool_convolutions
 from fastcl.ops._kaf import Basis
 from fastcl.ops._pull import Term, pull
 from fastcl.ops._scoring import score
@@ -116,13 +117,19 @@ def test_projection(K, P, margin, dtype, layout, machine):
     layouts,
     machines,
 )
-def test_convolutions(B, T, D, groups, dtype, layout, machine):
+def test_convolutions_and_contests(B, T, D, groups, dtype, layout, machine):
     with running_on(machine):
         weight, spans = op_cases.make_filters(D, len(groups), dtype), [*zip(*groups, strict=True)]
         x, lengths = with_lengths(torch.randn(B, T, D, dtype=dtype), is_ragged=True)
         actual = pool_convolutions(layout(x), lengths, layout(weight), *spans)
         with fastcl.backend("torch"):
             assert_near(actual, pool_convolutions(x.double(), lengths, weight.double(), *spans))
+
+        weight = torch.randn(D + RIVALS * (TAPS + LEVELS), weight.shape[1], dtype=dtype)
+        spans = spans[0], [window % 4 for window in spans[1]]
+        actual = pool_contests(layout(x), lengths, layout(weight), *spans)
+        with fastcl.backend("torch"):
+            assert_near(actual, pool_contests(x.double(), lengths, weight.double(), *spans))
 
 
 @SEEDED

@@ -37,7 +37,7 @@ class AnalyticLearner(Learner):
 
     def save_model(self, path: Path) -> None:
         from fastcl.estimators import SequenceClassifier  # These import scikit-learn.
-        from fastcl.estimators.base import Knowledge
+        from fastcl.estimators.knowledge import Knowledge
         from fastcl.estimators.models import SequenceModel
 
         stream, names = self.stream, np.array(self.stream.class_names)
@@ -47,7 +47,9 @@ class AnalyticLearner(Learner):
         )
         scaling: Any = stream.scaling
         model = SequenceModel.of_gate(self.model, scaling, labels, counts)
-        known = Knowledge(model, names, counts.numpy(), counts.numpy() > 0, 0, stream.longest)
+        known = Knowledge(
+            model, names, counts.double().numpy(), counts.numpy() > 0, 0, stream.longest
+        )
         SequenceClassifier._knowing(known, features=self.model.features).save(path)
 
     def answers(self, batch: Batch, task: int | None) -> Tensor:

@@ -1,0 +1,218 @@
+"""A classifier is a sum: it can be merged, corrected and made to forget."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gestures import CLASSIFIERS, LEVELS, SMALL, gestures, taught
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from sklearn.exceptions import NotFittedError
+
+from fastcl.estimators import FeatureClassifier, SequenceClassifier, load
+
+NAMES = [*LEVELS]
+
+
+def sequences(labels, count=12, seed=0):
+    """The classes overlap, so that probabilities show a difference."""
+    X, y = gestures(labels, count, seed)
+    shifts = np.random.default_rng(seed).normal(0, 1.5, (len(X), 3))
+    return np.fromiter(map(np.add, X, shifts), object), y
+
+
+def vectors(labels, count=12, seed=0):
+    X, y = sequences(labels, count, seed)
+    return np.stack([x[0] for x in X]), y
+
+
+KINDS = {
+    "sequences": (lambda: SequenceClassifier(features=100, random_state=0), sequences),
+    "narrow": (lambda: FeatureClassifier(features=60, random_state=0), vectors),
+    "wide": (lambda: FeatureClassifier(features=1100, random_state=0), vectors),
+}
+kinds = pytest.mark.parametrize(("make", "data"), KINDS.values(), ids=KINDS)
+
+
+def assert_same(actual, expected, X):
+    assert actual.classes_.tolist() == expected.classes_.tolist()
+    np.testing.assert_allclose(actual.class_count_, expected.class_count_)
+    for call in "predict_proba", "novelty":
+        answers = (getattr(classifier, call)(X) for classifier in (actual, expected))
+        np.testing.assert_allclose(*answers, atol=1e-3, rtol=0)
+
+
+def reloaded(classifier):
+    classifier.save("model.pt")
+    return load("model.pt")
+
+
+CALLS = "learn", "merge", "unlearn", "subtract", "decay", "join", "save", "pickle"
+STEPS = st.tuples(st.sampled_from(CALLS), st.sampled_from([1, 4, 30, 140]), st.integers(0, 99))
+
+
+@kinds
+@pytest.mark.filterwarnings("ignore:.*twice as long")
+@settings(derandomize=True, max_examples=25, deadline=None, suppress_health_check=[*HealthCheck])
+@given(st.lists(STEPS, min_size=3, max_size=9))
+def test_any_order_of_calls_gives_one_fit_on_what_remains(make, data, steps):
+    (X, y), (unseen, _) = data(NAMES, 260), data(NAMES, 4, seed=1)
+    classifier, weights = make().fit(X[:12], y[:12]), 1.0 * (np.arange(len(y)) < 12)
+    blank = classifier.blank()
+    for call, count, seed in steps:
+        random = np.random.default_rng(seed)
+        if call in ("learn", "merge"):
+            rows = random.permutation(np.flatnonzero(weights == 0))[:count]
+            lot = X[rows], y[rows], random.choice([0.5, 1, 3], count)
+            if call == "learn":
+                classifier.partial_fit(*lot[:2], sample_weight=lot[2])
+            else:
+                classifier.merge(reloaded(blank.blank().fit(*lot)))
+            weights[rows] += lot[2]
+        elif call in ("unlearn", "subtract") and np.count_nonzero(weights) > 1:
+            rows = random.permutation(weights.nonzero()[0])[1 : count + 1]
+            lot = X[rows], y[rows], weights[rows]
+            if call == "unlearn":
+                classifier.unlearn(*lot)
+            else:
+                classifier.subtract(reloaded(blank.blank().fit(*lot)))
+            weights[rows] = 0
+        elif call == "decay":
+            classifier, weights = classifier.decay(0.5), 0.5 * weights
+        elif call == "join":
+            old, new = random.choice(classifier.classes_, 2)
+            classifier, y = classifier.rename({old: new}), np.where(y == old, new, y)
+        else:
+            classifier = (
+                reloaded(classifier) if call == "save" else pickle.loads(pickle.dumps(classifier))
+            )
+        if seed % 2:  # What it has solved must not go stale.
+            classifier.predict(unseen[:1])
+    assert_same(classifier, blank.fit(X, y, weights), unseen)
+
+
+@kinds
+def test_one_sample_at_a_time_gives_one_fit(make, data):
+    X, y = data(NAMES, 60)
+    classifier = make().fit(X[:200], y[:200])
+    for row in range(200, 300):
+        classifier.partial_fit(X[[row]], y[[row]]).predict(X[:1])
+    assert_same(classifier, classifier.blank().fit(X, y), data(NAMES, seed=1)[0])
+
+
+@kinds
+@pytest.mark.parametrize("count", [5, 200])
+def test_what_was_never_learned_is_refused(make, data, count):
+    (X, y), (unseen, _) = data(NAMES[:2], count), data(NAMES[:2], count, seed=1)
+    classifier = make().fit(X, y)
+    before = classifier.predict_proba(X)
+    for lot in (unseen, y), (X, y[::-1]), (X, y, 2), (X[:1], ["nod"]):
+        with pytest.raises(ValueError, match="never learned"):
+            classifier.unlearn(*lot)
+    assert np.array_equal(classifier.predict_proba(X), before)
+
+
+def tensors_in(value):
+    if isinstance(value, dict):
+        value = [*value.values()]
+    if isinstance(value, (list, tuple)):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+@kinds
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_small_class_that_is_forgotten_leaves_nothing(make, data, count):
+    never = reloaded(make().fit(*data(NAMES[:3], 300)))
+    once = reloaded(copy.copy(never).partial_fit(*data(NAMES[3:4], count))).forget(NAMES[3])
+    once.save("once.pt"), never.decay(1).save("never.pt")  # It solves anew, as the other did.
+    assert NAMES[3].encode() not in Path("once.pt").read_bytes()
+    for ours, theirs in zip(
+        *(tensors_in(torch.load(f)) for f in ("once.pt", "never.pt")), strict=True
+    ):
+        torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-6)
+
+
+@kinds
+def test_a_large_class_that_is_forgotten_does_not_come_back(make, data):
+    X, y = gestures(NAMES[:3], 700)
+    X = np.fromiter(X, object) if data is sequences else np.stack([x[0] for x in X])
+    classifier = reloaded(make().fit(X, y)).forget("NA").partial_fit(X[:1] - 3, ["NA"])
+    assert classifier.class_count_.tolist() == [700, 1, 700]
+    assert np.mean(classifier.predict(X[y == "NA"]) == "NA") < 0.05
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_forgetting_drops_the_samples_that_are_held(name):
+    X, y = gestures(NAMES[:2], 4)
+    CLASSIFIERS[name]().fit(X, y).forget("wave").save("model.pt")
+    content = Path("model.pt").read_bytes()
+    assert [x.tobytes() in content for x in X] == [*(y != "wave")]
+
+
+def test_samples_that_are_held_can_be_unlearned():
+    X, y = sequences(NAMES[:2], 4)
+    assert_same(SMALL().fit(X, y).unlearn(X[5:], y[5:]), SMALL().fit(X[:5], y[:5]), X)
+
+
+def test_a_blank_is_untaught_and_fixes_the_features():
+    (X, y), first = sequences(NAMES), SMALL().fit(*sequences(["wave"], 3))
+    blank = reloaded(first.blank())
+    with pytest.raises(NotFittedError, match="blank"):
+        blank.predict(X)
+    first.partial_fit(X, y).merge(blank).merge(blank.fit(X, y))
+    assert first.class_count_.tolist() == [24, 24, 24, 24, 27]
+    assert not len(first.subtract(first).classes_)
+
+
+def test_unlike_models_are_refused():
+    X, y = gestures(NAMES)
+    ours, named = SMALL().fit(X, y), [pd.DataFrame(x, columns=[*"abc"]) for x in X]
+    for other in SMALL(random_state=1).fit(X, y), SMALL().fit(X[1:], y[1:]), SMALL().fit(named, y):
+        for call in ours.merge, ours.subtract:
+            with pytest.raises(ValueError, match="unlike features"):
+                call(other)
+
+
+def test_renaming_swaps_and_changes_the_kind_of_label():
+    classifier, (X, y) = SMALL().fit(*gestures(NAMES[:2])), gestures(NAMES[:2], 1, seed=1)
+    assert [*classifier.rename({"wave": "007", "007": "wave"}).predict(X)] == [*y[::-1]]
+    assert [*classifier.rename({"007": 1, "wave": 2}).predict(X)] == [1, 2]
+
+
+def test_decay_lets_a_new_label_take_over():
+    X, _ = gestures(["wave"], 100)
+    classifier = SMALL().fit(*gestures(NAMES[:2], 100, seed=1))
+    assert (
+        copy.copy(classifier).partial_fit(X[:30], 30 * ["new"]).score(X[30:], 70 * ["wave"]) > 0.5
+    )
+    assert (
+        classifier.decay(0.01).partial_fit(X[:30], 30 * ["new"]).score(X[30:], 70 * ["new"]) > 0.8
+    )
+
+
+def test_a_gim_refuses_what_it_cannot_do_exactly():
+    gim, lot = taught(CLASSIFIERS["gim-lmn"]), gestures(["wave"])
+    for call in (
+        gim.blank,
+        lambda: gim.merge(gim),
+        lambda: gim.subtract(gim),
+        lambda: gim.unlearn(*lot),
+        lambda: gim.decay(0.5),
+        lambda: gim.rename({"wave": "NA"}),
+        lambda: gim.partial_fit(*lot, sample_weight=2),
+    ):
+        with pytest.raises(ValueError, match="GIM cannot"):
+            call()
+    assert gim.rename({"wave": "hello"}).score(lot[0], 12 * ["hello"]) == 1
+
+
+def test_a_class_that_a_stored_model_hides_goes_when_it_is_learned_or_forgotten():
+    path, X = Path(__file__).parents[1] / "stored/classifier-1/features.pt", np.eye(2)
+    assert load(path).partial_fit(X, ["c", "c"]).class_count_.tolist() == [4, 4, 2]
+    load(path).forget("c").save("model.pt")
+    assert torch.load("model.pt")["labels"] == ["a", "b"]
