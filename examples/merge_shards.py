@@ -1,12 +1,14 @@
 """Learns shards in parallel, and merges them into the model that one fit would give.
 
     python examples/merge_shards.py
-    JOBLIB_BACKEND=dask DASK_SCHEDULER_ADDRESS=tcp://HOST:8786 python examples/merge_shards.py
+    DASK_SCHEDULER_ADDRESS=tcp://HOST:8786 python examples/merge_shards.py
 
 The second form runs on a Dask cluster, whose workers need fastcl.
 """
 
 import os
+import sys
+from pathlib import Path
 
 import numpy as np
 from joblib import Parallel, delayed, parallel_config
@@ -20,10 +22,15 @@ def learn_shard(blank: SequenceClassifier, X: np.ndarray, y: np.ndarray) -> Sequ
 
 
 def main() -> None:
-    if (backend := os.environ.get("JOBLIB_BACKEND", "loky")) == "dask":
-        from dask.distributed import Client
+    backend = {}
+    if "DASK_SCHEDULER_ADDRESS" in os.environ:
+        # The example `distributed.py` beside this one would hide Dask's package of that name.
+        sys.path = [
+            folder for folder in sys.path if Path(folder) != Path(__file__).resolve().parent
+        ]
+        from distributed import Client
 
-        _client = Client()
+        _client, backend = Client(), {"backend": "dask"}
 
     digits = load_digits()
     X, y, X_test, y_test = (
@@ -36,7 +43,7 @@ def main() -> None:
     # A first few samples set the features, which all shards then share.
     classifier = SequenceClassifier(random_state=0).fit(X[:100], y[:100])
     blank, shards = classifier.blank(), np.array_split(np.arange(100, len(y)), 4)
-    with parallel_config(backend, n_jobs=2):
+    with parallel_config(n_jobs=2, **backend):
         for part in Parallel()(delayed(learn_shard)(blank, X[rows], y[rows]) for rows in shards):
             classifier.merge(part)
 

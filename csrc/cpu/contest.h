@@ -2,19 +2,12 @@
 // other. Each lane is a contest, whose filters read one mix of the channels.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/convolution.h"
 
 namespace fastcl::cpu {
 namespace {
 
-constexpr Index kTile = 64;  // steps, whose outputs stay in the first cache
-
-template <class T>
-FASTCL_INLINE Vec<T> ramp(Vec<T> value) {
-  const Vec<T> zero{}, one = splat(T(1));
-  value = zero > value ? zero : value;  // NaN passes through.
-  return one < value ? one : value;
-}
+constexpr Index kKept = 1024;  // The outputs of more steps are made again for the second pass.
 
 // Writes the mix without its mean, or its differences. Rows outside the sequence stay zero.
 template <class T>
@@ -39,81 +32,76 @@ void mix_signal(const Contests<T>& p, const T* x, Index length, const T* weight,
   for (Index t = 0; t < length && !differences; ++t) store(to[t], load(to[t]) - mean);
 }
 
+// The first pass finds the sizes, and the second pools. Each ramp is summed in the outputs' own
+// units, and scaled at the end, which also brings in any NaN.
 template <class T>
-FASTCL_INLINE void convolve(const T* signal, Index count, Index dilation, const T* weight,
-                            Index stride, Vec<T>* outputs) {
-  Vec<T> taps[kTaps];
-  for (Index k = 0; k < kTaps; ++k) taps[k] = load(weight + k * stride);
-  for (Index t = 0; t < count; ++t) {
-    const T* window = signal + (t - kTaps / 2 * dilation) * kLanes<T>;
-    Vec<T> y = taps[0] * load(window);
-    FASTCL_UNROLL
-    for (Index k = 1; k < kTaps; ++k) y += taps[k] * load(window + k * dilation * kLanes<T>);
-    outputs[t] = y;
-  }
-}
-
-// Over `count` steps from `signal`. The first pass finds the sizes, and the second pools.
-template <class T>
-void hold_contests(const T* signal, Index count, Index dilation, const T* weight, Index stride,
+void hold_contests(const T* signal, Index count, Index dilation, const T* weight, Index columns, Vec<T>* kept,
                    T* pooled) {
-  const Vec<T> zero{};
-  const T* levels = weight + kRivals * kTaps * stride;
-  Vec<T> y[kRivals][kTile], highest[kTile], lowest[kTile];
+  const Vec<T> zero = splat(T(count < 0));  // not a constant, as in `convolve_and_pool`
   Vec<T> sizes[kRivals] = {}, totals[kRivals][kLevels + 2] = {}, size{};
+  const auto outputs = [&](Index first, Index f) {
+    return kept + (count > kKept ? 0 : first * kRivals) + f * kTile;
+  };
+  const auto make = [&](Index first, Index f) {
+    convolve(signal + first * kLanes<T>, smaller(kTile, count - first), dilation, weight + f * kTaps * columns,
+                    columns, outputs(first, f));
+  };
 
   for (Index first = 0; first < count; first += kTile) {
-    const Index steps = smaller(kTile, count - first);
-    for (Index f = 0; f < kRivals; ++f) {
-      convolve(signal + first * kLanes<T>, steps, dilation, weight + f * kTaps * stride, stride,
-               y[f]);
-      Vec<T> sum{};
-      for (Index t = 0; t < steps; ++t) sum += y[f][t] < zero ? -y[f][t] : y[f][t];
-      sizes[f] += sum;
+    for (Index f = 0; f < kRivals; ++f) make(first, f);
+    Vec<T> sums[kRivals] = {};
+    for (Index t = 0; t < smaller(kTile, count - first); ++t) {
+      const Vec<T>* all = outputs(first, 0) + t;
+      FASTCL_UNROLL
+      for (Index f = 0; f < kRivals; ++f) sums[f] += most(all[f * kTile], -all[f * kTile]);
     }
+    for (Index f = 0; f < kRivals; ++f) sizes[f] += sums[f];
   }
   for (Index f = 0; f < kRivals; ++f) {
     sizes[f] = sizes[f] / T(count) + T(kLeastSize);
     size += sizes[f] / T(kRivals);
   }
 
-  const Vec<T> slope = T(kSteepness) / size;
+  const Vec<T> margin = size / T(kSteepness);
   for (Index first = 0; first < count; first += kTile) {
     const Index steps = smaller(kTile, count - first);
-    for (Index f = 0; f < kRivals && count > kTile; ++f) {
-      convolve(signal + first * kLanes<T>, steps, dilation, weight + f * kTaps * stride, stride,
-               y[f]);
-    }
+    for (Index f = 0; f < kRivals && count > kKept; ++f) make(first, f);
+    Vec<T> highest[kTile], lowest[kTile];
+    const Vec<T>* all = outputs(first, 0);
     for (Index t = 0; t < steps; ++t) {
-      Vec<T> high = y[0][t], low = high;
+      Vec<T> high = all[t], low = high;
       FASTCL_UNROLL
       for (Index f = 1; f < kRivals; ++f) {
-        high = y[f][t] > high ? y[f][t] : high;
-        low = y[f][t] < low ? y[f][t] : low;
+        high = most(high, all[f * kTile + t]);
+        low = least(low, all[f * kTile + t]);
       }
-      highest[t] = 1 - high * slope;
-      lowest[t] = 1 + low * slope;
+      highest[t] = high - margin;
+      lowest[t] = low + margin;
     }
     for (Index f = 0; f < kRivals; ++f) {
-      const Vec<T> own_slope = T(kSteepness) / sizes[f];
-      Vec<T> offsets[kLevels], sums[kLevels + 2] = {};
+      const Vec<T>* y = outputs(first, f);
+      const T* levels = weight + (kRivals * kTaps + f * kLevels) * columns;
+      Vec<T> feet[kLevels], tops[kLevels], sums[kLevels + 2] = {};
       for (Index q = 0; q < kLevels; ++q) {
-        offsets[q] = T(0.5) - T(kSteepness) * load(levels + (f * kLevels + q) * stride);
+        feet[q] = sizes[f] * (load(levels + q * columns) - T(0.5 / kSteepness));
+        tops[q] = feet[q] + sizes[f] * T(1 / kSteepness);
       }
       for (Index t = 0; t < steps; ++t) {
-        const Vec<T> value = y[f][t];
         FASTCL_UNROLL
-        for (Index q = 0; q < kLevels; ++q) sums[q] += ramp<T>(value * own_slope + offsets[q]);
-        sums[kLevels] += (zero > value ? zero : value) * ramp<T>(highest[t] + value * slope);
-        sums[kLevels + 1] += ramp<T>(lowest[t] - value * slope);
+        for (Index q = 0; q < kLevels; ++q) sums[q] += least(most(y[t], feet[q]), tops[q]);
+        sums[kLevels] += most(y[t], zero) * most(y[t] - highest[t], zero);
+        sums[kLevels + 1] += most(lowest[t] - y[t], zero);
       }
+      for (Index q = 0; q < kLevels; ++q) sums[q] -= T(steps) * feet[q];
       for (Index i = 0; i < kLevels + 2; ++i) totals[f][i] += sums[i];
     }
   }
   for (Index f = 0; f < kRivals; ++f) {
     totals[f][kLevels] /= size;
+    const Vec<T> own = T(kSteepness / count) / sizes[f];
+    const Vec<T> common = T(kSteepness / count) / size;
     for (Index i = 0; i < kLevels + 2; ++i) {
-      store(pooled + (i * kRivals + f) * stride, totals[f][i] / T(count));
+      store(pooled + (i * kRivals + f) * columns, totals[f][i] * (i < kLevels ? own : common));
     }
   }
 }
@@ -134,8 +122,9 @@ void pool_contests(const Contests<T>& p, int threads) {
     const Index row = job / parts, part = job % parts;
     const Index length = p.lengths[row] < 1 ? 1 : smaller(p.lengths[row], p.steps);
     const Index margin = kTaps / 2 * smaller(widest, length);
-    const RowBuffer<T> buffer(length + 2 * margin, kLanes<T>);
+    const RowBuffer<T> buffer(length + 2 * margin + kConvolvedAtOnce, kLanes<T>);
     const Rows<T> signal = buffer.from_row(margin);
+    const RowBuffer<T> kept(kRivals * smaller(ceil_div(length, kTile) * kTile, kKept), kLanes<T>);
     for (Index v = part; v < vectors; v += parts) {
       const Index first = v * kLanes<T>, kind = p.kinds[first / kGroup];
       const Index dilation = smaller(p.dilations[first / kGroup], length);
@@ -145,6 +134,7 @@ void pool_contests(const Contests<T>& p, int threads) {
                  signal);
       hold_contests(signal[trimmed], length - 2 * trimmed, dilation,
                     p.weight + p.channels * p.contests + first, p.contests,
+                    reinterpret_cast<Vec<T>*>(kept[0]),
                     p.pooled + row * (kLevels + 2) * kRivals * p.contests + first);
     }
   });

@@ -1,4 +1,4 @@
-// Dilated convolutions, pooled as they are made, so that no output of theirs is ever stored.
+// Dilated convolutions, pooled a tile at a time, so that their outputs never leave the cache.
 // Each lane is a filter. A step is then one vector at any length and dilation, with no remainder.
 #pragma once
 
@@ -8,7 +8,43 @@ namespace fastcl::cpu {
 namespace {
 
 constexpr Index kMixedAtOnce = 8;     // steps, so that their multiply-adds overlap
-constexpr Index kSummedAtOnce = 512;  // steps, so that rounding does not grow with the length
+constexpr Index kConvolvedAtOnce = 4;  // the same
+constexpr Index kTile = 64;  // steps, summed apart so that rounding does not grow with the length
+
+// A NaN in `b` passes through these.
+template <class V>
+FASTCL_INLINE V most(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+FASTCL_INLINE V least(V a, V b) {
+  return a < b ? a : b;
+}
+
+// `signal` has zeros on both sides, as far as the taps reach and `kConvolvedAtOnce` steps more.
+// `weight` starts at the first tap.
+template <class T>
+FASTCL_INLINE void convolve(const T* signal, Index count, Index dilation, const T* weight,
+                            Index columns, Vec<T>* outputs) {
+  Vec<T> taps[kTaps];
+  for (Index k = 0; k < kTaps; ++k) taps[k] = load(weight + k * columns);
+  const Index gap = dilation * kLanes<T>;
+  for (Index t = 0; t < count; t += kConvolvedAtOnce) {
+    Vec<T> y[kConvolvedAtOnce];
+    FASTCL_UNROLL
+    for (Index k = 0; k < kTaps; ++k) {
+      const T* window = signal + t * kLanes<T> + (k - kTaps / 2) * gap;
+      FASTCL_UNROLL
+      for (Index i = 0; i < kConvolvedAtOnce; ++i) {
+        const Vec<T> value = load(window + i * kLanes<T>);
+        y[i] = k ? y[i] + taps[k] * value : taps[k] * value;
+      }
+    }
+    FASTCL_UNROLL
+    for (Index i = 0; i < kConvolvedAtOnce; ++i) outputs[t + i] = y[i];
+  }
+}
 
 // Row t is the sum of the steps before t. Double precision keeps the differences exact.
 template <class T>
@@ -59,34 +95,26 @@ FASTCL_INLINE Vec<T> swap_pairs(Vec<T> value) {
   return swapped;
 }
 
-// `mixed` has zeros on both sides, as far as the taps reach. `weight` starts at the first tap.
 template <class T>
 void convolve_and_pool(const T* mixed, Index length, Index dilation, const T* weight, Index filters,
                        T* pooled) {
-  Vec<T> taps[kTaps], slopes[kThresholds], offsets[kThresholds], totals[2 * kThresholds] = {};
-  for (Index k = 0; k < kTaps; ++k) taps[k] = load(weight + k * filters);
-  const Vec<T> slack = load(weight + kTaps * filters), zero{}, one = splat(T(1));
+  Vec<T> y[kTile], slopes[kThresholds], offsets[kThresholds], totals[2 * kThresholds] = {};
+  // With constants for these bounds, GCC compares and blends, where one instruction would do.
+  const Vec<T> slack = load(weight + kTaps * filters), zero = splat(T(length < 0)), one = zero + 1;
   for (Index q = 0; q < kThresholds; ++q) {
     slopes[q] = load(weight + (kTaps + 1 + q) * filters);
     offsets[q] = load(weight + (kTaps + 1 + kThresholds + q) * filters);
   }
 
-  const Index gap = dilation * kLanes<T>;
-  for (Index first = 0; first < length; first += kSummedAtOnce) {
+  for (Index first = 0; first < length; first += kTile) {
     Vec<T> sums[kThresholds] = {}, running[kThresholds] = {};
-    const Index end = smaller(first + kSummedAtOnce, length);
-    for (Index t = first; t < end; ++t) {
-      const T* window = mixed + t * kLanes<T> - kTaps / 2 * gap;
-      Vec<T> y = taps[0] * load(window);
-      FASTCL_UNROLL
-      for (Index k = 1; k < kTaps; ++k) y += taps[k] * load(window + k * gap);
-      const Vec<T> limit = swap_pairs<T>(y) + slack;
-      y = limit < y ? limit : y;
+    const Index end = smaller(first + kTile, length);
+    convolve(mixed + first * kLanes<T>, end - first, dilation, weight, filters, y);
+    for (Index t = 0; t < end - first; ++t) {
+      const Vec<T> capped = least(swap_pairs<T>(y[t]) + slack, y[t]);
       FASTCL_UNROLL
       for (Index q = 0; q < kThresholds; ++q) {
-        Vec<T> above = y * slopes[q] + offsets[q];
-        above = zero > above ? zero : above;  // NaN passes through.
-        sums[q] += one < above ? one : above;
+        sums[q] += least(one, most(zero, capped * slopes[q] + offsets[q]));
         running[q] += sums[q];
       }
     }
@@ -116,7 +144,7 @@ void pool_convolutions(const Convolution<T>& p, int threads) {
     const Index length = p.lengths[row] < 1 ? 1 : smaller(p.lengths[row], p.steps);
     // From a dilation of `length` on, every tap but the middle one reads zeros alone.
     const Index margin = kTaps / 2 * smaller(widest, length);
-    const RowBuffer<T> buffer(length + 2 * margin, kLanes<T>);
+    const RowBuffer<T> buffer(length + 2 * margin + kConvolvedAtOnce, kLanes<T>);
     const Rows<T> mixed = buffer.from_row(margin);
     const T* x = p.x + row * p.steps * p.channels;
     const RowBuffer<double> totals(1, (length + 1) * p.channels);

@@ -81,7 +81,7 @@ class Sequences(SampleSet):
         """A batch of adjacent sequences. Those of one length are in its layout already."""
         if len({*lengths[start:end]}) > 1:
             return self.batch(torch.arange(start, end, device="cpu"))
-        first, shape = int(self._starts[start]), (end - start, lengths[start])
+        first, shape = start and int(self._starts[start]), (end - start, lengths[start])
         x = self.frames[first : first + math.prod(shape)].unflatten(0, shape)
         return x.to(torch.float32, copy=True), self.lengths[start:end], self.labels[start:end]
 

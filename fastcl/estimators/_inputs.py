@@ -34,7 +34,11 @@ def sequences_of(X: Any, channels_first: bool, channels: Any) -> tuple[Sequences
         instances = X.groupby(level=[*range(X.index.nlevels - 1)], sort=False, dropna=False)
         return sequences_of([sequence for _, sequence in instances], False, channels)
     if not is_list:
-        x = check_array(X, allow_nd=True, dtype=np.float64, input_name="X")
+        # On a single sequence, scikit-learn's check would take a tenth of a prediction.
+        is_sound = (
+            type(X) is np.ndarray and X.ndim > 1 and X.dtype.kind == "f" and np.isfinite(X).all()
+        )
+        x = X if is_sound else check_array(X, allow_nd=True, dtype=np.float64, input_name="X")
         if x.ndim > 3 or not x.size:
             raise ValueError(f"X must be [N, T, D] or [N, T] with T >= 1, got {list(x.shape)}")
         x = x[..., None] if x.ndim == 2 else x.swapaxes(1, 2) if channels_first else x
@@ -127,4 +131,6 @@ def _has_names(item: Any) -> bool:
 
 def _unlabelled(frames: Array, lengths: list[int]) -> Sequences:
     own = torch.tensor(lengths, device="cpu")
-    return Sequences(torch.from_numpy(np.array(frames, order="C")), own, torch.zeros_like(own))
+    return Sequences(
+        torch.from_numpy(np.array(frames, np.float64, order="C")), own, torch.zeros_like(own)
+    )

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ _BATCH = 512
 LARGEST_INPUT = 1e12  # in spreads, so that a glitch overflows nothing
 # All were chosen on validation data.
 _FREQUENCY, _VECTOR_RIDGE = 0.8, 0.02
-_CONTEST_HEADS, _CONTEST_RIDGE, _CONTEST_SHARE, _ENOUGH_STEPS = 5, 0.02, 0.6, 64
+_CONTEST_HEADS, _CONTEST_RIDGE, _CONTEST_SHARE, _ENOUGH_STEPS = 4, 0.02, 0.6, 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +82,7 @@ class AnalyticModel(Model):
 
     weights: dict[str, Tensor]
     heads: tuple[RidgeHead, ...]
+    precision: ClassVar[torch.dtype] = torch.float32  # of the features
 
     def learned(
         self, scaled: Sequences, weights: Tensor, seed: int, on_progress: OnProgress
@@ -139,15 +140,17 @@ class AnalyticModel(Model):
         if "_readout" not in vars(self):
             counts = self.heads[0].counts
             width = sum(head.features for head in self.heads)
-            weight, bias = counts.new_empty(width, len(counts)), torch.zeros_like(counts)
-            own_scores = torch.zeros_like(counts)
+            weight = torch.empty(width, len(counts), dtype=self.precision)
+            bias, own_scores = counts.new_zeros(2, len(counts))
             for head, (columns, share) in zip(self.heads, self._parts, strict=True):
-                weight[columns] = share * head.weight
+                weight[columns] = (share * head.weight).to(weight)
                 bias += share * head.bias
                 own_scores += share * head.own_scores
             # A class that was weighed down on purpose is not rare.
             sizes = np.maximum(counts.numpy(), self.heads[0].samples)
-            vars(self)["_readout"] = _answers.Readout.of(weight, bias, sizes, own_scores.numpy())
+            vars(self)["_readout"] = _answers.Readout.of(
+                weight, bias.to(weight), sizes, own_scores.numpy()
+            )
         return vars(self)["_readout"]
 
     def state(self) -> dict[str, Any]:
@@ -189,14 +192,16 @@ class AnalyticModel(Model):
 
     def _answer(self, x: Tensor, lengths: Tensor, shown: Array) -> tuple[Array, Array]:
         readout = self.readout
-        scores = torch.addmm(
-            readout.bias, self.features(x, lengths).double(), readout.weight
-        ).numpy()
+        scores = (
+            torch.addmm(readout.bias, self.features(x, lengths), readout.weight).double().numpy()
+        )
         return readout.probabilities(scores, shown), _answers.novelty(scores, shown)
 
 
 class VectorModel(AnalyticModel):
     """Random cosines, which approximate a Gaussian kernel (Rahimi and Recht, 2007)."""
+
+    precision = torch.float64  # So that no result depends on the size of its batch.
 
     @classmethod
     def fitted_to(cls, samples: Sequences, features: int, seed: int) -> Self:
@@ -209,7 +214,6 @@ class VectorModel(AnalyticModel):
         return cls(scaling, weights, (RidgeHead(features, _VECTOR_RIDGE),))
 
     def features(self, x: Tensor, lengths: Tensor) -> Tensor:
-        """In float64, so that no result depends on the size of its batch."""
         phases = self.weights["phases"].double()
         return (
             torch.addmm(phases, x[:, 0].double(), self._projection).cos_()

@@ -10,7 +10,7 @@ from fastcl.ops._contests import DIFFERENCES, LEVELS, RIVALS, TRIMS, pool_contes
 from fastcl.ops._convolution import GROUP, TAPS
 
 # All were chosen on validation data.
-_GROUPS_PER_FEATURE, _MOST_CHANNELS, _LEVEL_SPREAD = 12 / 2000, 9, 1.25
+_GROUPS_PER_FEATURE, _MOST_CHANNELS, _LEVEL_SPREAD = 6 / 2000, 9, 1.25
 _KINDS = 0, DIFFERENCES | TRIMS, DIFFERENCES, TRIMS
 UNDER_ROOT = 1e-3  # A root is too steep at zero.
 

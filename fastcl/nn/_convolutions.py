@@ -8,6 +8,7 @@ gives a cosine and a sine. So there are two columns for every feature.
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -16,11 +17,13 @@ from torch.nn.functional import normalize
 from fastcl.nn._by_length import by_length
 from fastcl.ops._convolution import GROUP, TAPS, THRESHOLDS, pool_convolutions
 from fastcl.ops._lengths import clean_padding
+from fastcl.ops._library import is_eager
 
 Weights = Mapping[str, Tensor]
 Spans = list[list[int]]
 
 _LARGEST_OUTLINE = 1024  # numbers, over all channels
+_KEPT_STEPS = 2**14
 # From the first wave to the last. All were chosen on validation data.
 FREQUENCIES, TERMS, _OUTLINE_WEIGHT = (0.3, 4.0), (16, 4), 1.5
 
@@ -89,10 +92,22 @@ def shares_of(x: Tensor, lengths: Tensor, filters: Tensor, spans: Spans, count: 
 
 def outline_of(x: Tensor, lengths: Tensor, terms: int) -> Tensor:
     """The first terms of each channel's cosine transform, [B, terms, D]."""
-    steps = torch.arange(x.shape[1], device=x.device, dtype=x.dtype)
-    counts = lengths[:, None, None].to(x.dtype)
-    speeds = math.pi * torch.arange(terms, device=x.device, dtype=x.dtype)[:, None] / counts
-    return (speeds * (steps + 0.5)).cos_() @ clean_padding(x, lengths)[0] / counts
+    if is_eager() and x.is_cpu and min(lengths.tolist(), default=0) == x.shape[1] <= _KEPT_STEPS:
+        return _kept_cosines(x.shape[1], terms, x.dtype) @ x
+    return _cosines(lengths.to(x.dtype), x.shape[1], terms) @ clean_padding(x, lengths)[0]
+
+
+def _cosines(lengths: Tensor, steps: int, terms: int) -> Tensor:
+    """[B, terms, steps]."""
+    indices = partial(torch.arange, device=lengths.device, dtype=lengths.dtype)
+    counts = lengths[:, None, None]
+    return (math.pi * indices(terms)[:, None] / counts * (indices(steps) + 0.5)).cos_().div_(counts)
+
+
+@lru_cache(maxsize=8)
+def _kept_cosines(steps: int, terms: int, dtype: torch.dtype) -> Tensor:
+    """Windows of one length share them."""
+    return _cosines(torch.tensor([steps], dtype=dtype, device="cpu"), steps, terms)[0]
 
 
 def wave_heights(count: int) -> Tensor:

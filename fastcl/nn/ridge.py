@@ -13,6 +13,7 @@ from fastcl.nn._sums import Sums, centred
 _MOST_FRESH_ROWS = 64  # With more, a new factorisation is the quicker.
 _MOST_DRIFT, _TOLERANCE = 0.2, 1e-4
 _QUIET, _LEAST_DEVIATION = 0.3, 1e-3  # Quiet columns are not blown up to the size of the others.
+_CROWDING = 0.6  # With about as many samples as columns, a light penalty fits their noise.
 
 
 class _Solution(NamedTuple):
@@ -51,7 +52,8 @@ class RidgeHead(nn.Module):
     Args:
         features: The width F of its input.
         ridge: The weight of the penalty. The default suits features of about unit length.
-        standardize: Centres and scales each column by all samples so far, and adds a bias.
+        standardize: Centres and scales each column by all samples so far, and adds a bias. The
+            penalty then also grows as the samples come to outnumber the columns.
 
     Example:
         >>> head = RidgeHead(3)
@@ -241,4 +243,6 @@ class RidgeHead(nn.Module):
             return _gram.even_penalty(diagonal, self.ridge)
         deviations = (diagonal / total[0]).clamp(min=0).sqrt() + _LEAST_DEVIATION
         scales = deviations + _QUIET * deviations.mean()
-        return self.ridge * (scales * (deviations / scales).norm()).square()
+        fullness = total[0] / self.features
+        ridge = self.ridge + _CROWDING * fullness**2 / (1 + fullness)
+        return ridge * (scales * (deviations / scales).norm()).square()

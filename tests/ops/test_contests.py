@@ -14,7 +14,7 @@ backends = pytest.mark.parametrize("name", ["native", "torch"])
 
 
 def make_contests(channels):
-    return drawn(channels, 100, 600, torch.default_generator)["contests"].double()
+    return drawn(channels, 100, 1300, torch.default_generator)["contests"].double()
 
 
 def by_definition(x, weight, dilation, kind):
