@@ -3,8 +3,8 @@
     python bench/minirocket.py FILE... [--seeds N] [--threads N]
 
 Each file has a test split. Accuracy is the mean over the seeds. The rivals take turns, each in a
-process of its own, since their thread pools slow each other down. A time is the least of one for
-each seed, after a small first run that lets aeon compile. aeon reads only series of one length.
+process of its own, since their thread pools slow each other down. A time is the least over the
+seeds, after a small first run that lets aeon compile. aeon reads only series of one length.
 """
 
 import argparse
@@ -32,6 +32,10 @@ def timed(work, *arguments):
     return work(*arguments), time.perf_counter() - start
 
 
+def least(work):
+    return min(timed(work)[1] for _ in range(3))
+
+
 def ours(X, y, seed, threads):
     torch.set_num_threads(threads)
     model = SequenceClassifier(channels_first=X.ndim == 3, random_state=seed)
@@ -56,8 +60,8 @@ def trial(learn, train, test, seed, threads):
     (X, y), step = test, len(train[1]) // 50
     learn(*(own[::step] for own in train), seed, threads).predict(X[:2])
     model, learning = timed(learn, *train, seed, threads)
-    labels, batch = timed(model.predict, X)
-    _, single = timed(lambda: [model.predict(X[i : i + 1]) for i in range(50)])
+    labels, batch = model.predict(X), least(lambda: model.predict(X))
+    single = least(lambda: [model.predict(X[i : i + 1]) for i in range(50)])
     pickled = [lambda path: path.write_bytes(pickle.dumps(model))]
     writers = [model.save, model.export_onnx] if learn is ours else pickled
     return np.mean(labels == y), (learning, batch, single), [*map(megabytes, writers)]

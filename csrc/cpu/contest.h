@@ -35,16 +35,16 @@ void mix_signal(const Contests<T>& p, const T* x, Index length, const T* weight,
 // The first pass finds the sizes, and the second pools. Each ramp is summed in the outputs' own
 // units, and scaled at the end, which also brings in any NaN.
 template <class T>
-void hold_contests(const T* signal, Index count, Index dilation, const T* weight, Index columns, Vec<T>* kept,
-                   T* pooled) {
+void hold_contests(const T* signal, Index count, Index dilation, const T* weight, Index columns,
+                   Vec<T>* kept, T* pooled) {
   const Vec<T> zero = splat(T(count < 0));  // not a constant, as in `convolve_and_pool`
   Vec<T> sizes[kRivals] = {}, totals[kRivals][kLevels + 2] = {}, size{};
   const auto outputs = [&](Index first, Index f) {
     return kept + (count > kKept ? 0 : first * kRivals) + f * kTile;
   };
   const auto make = [&](Index first, Index f) {
-    convolve(signal + first * kLanes<T>, smaller(kTile, count - first), dilation, weight + f * kTaps * columns,
-                    columns, outputs(first, f));
+    convolve(signal + first * kLanes<T>, smaller(kTile, count - first), dilation,
+             weight + f * kTaps * columns, columns, outputs(first, f));
   };
 
   for (Index first = 0; first < count; first += kTile) {

@@ -7,7 +7,7 @@
 namespace fastcl::cpu {
 namespace {
 
-constexpr Index kMixedAtOnce = 8;     // steps, so that their multiply-adds overlap
+constexpr Index kMixedAtOnce = 8;      // steps, so that their multiply-adds overlap
 constexpr Index kConvolvedAtOnce = 4;  // the same
 constexpr Index kTile = 64;  // steps, summed apart so that rounding does not grow with the length
 
