@@ -81,18 +81,17 @@ void hold_contests(const T* signal, Index count, Index dilation, const T* weight
     for (Index f = 0; f < kRivals; ++f) {
       const Vec<T>* y = outputs(first, f);
       const T* levels = weight + (kRivals * kTaps + f * kLevels) * columns;
-      Vec<T> feet[kLevels], tops[kLevels], sums[kLevels + 2] = {};
+      const Vec<T> rise = sizes[f] * T(1 / kSteepness);
+      Vec<T> feet[kLevels], sums[kLevels + 2] = {};
       for (Index q = 0; q < kLevels; ++q) {
         feet[q] = sizes[f] * (load(levels + q * columns) - T(0.5 / kSteepness));
-        tops[q] = feet[q] + sizes[f] * T(1 / kSteepness);
       }
       for (Index t = 0; t < steps; ++t) {
         FASTCL_UNROLL
-        for (Index q = 0; q < kLevels; ++q) sums[q] += least(most(y[t], feet[q]), tops[q]);
+        for (Index q = 0; q < kLevels; ++q) sums[q] += least(most(y[t] - feet[q], zero), rise);
         sums[kLevels] += most(y[t], zero) * most(y[t] - highest[t], zero);
         sums[kLevels + 1] += most(lowest[t] - y[t], zero);
       }
-      for (Index q = 0; q < kLevels; ++q) sums[q] -= T(steps) * feet[q];
       for (Index i = 0; i < kLevels + 2; ++i) totals[f][i] += sums[i];
     }
   }
