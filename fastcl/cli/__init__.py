@@ -17,8 +17,8 @@ __all__ = ["main"]
 
 # Each is a module beside this one, with `add_arguments` and `execute`.
 _COMMANDS = {
-    "learn": "Teach a model the classes of a file, and keep those that it knows.",
-    "predict": "Label the sequences of a file with a saved model.",
+    "learn": "Teach a model the classes of some files, and keep those that it knows.",
+    "predict": "Label files, or a live stream, with a saved model.",
     "unlearn": "Take back files or models that a model has learned.",
     "merge": "Add up models that have learned apart.",
     "inspect": "Show a model's classes, counts, channels and files.",
@@ -30,14 +30,19 @@ _COMMANDS = {
 }
 _EXAMPLES = {
     "learn": [
-        "model.pt march.csv",
+        "model.pt recordings/ --window 200",
+        "model.pt monday.csv tuesday.csv --class jump",
         "model.pt april.csv --test held-out.csv",
         "model.pt --forget idle --rename jog=run",
         "phone.pt may.csv --like model.pt",
     ],
     "unlearn": ["model.pt april.csv", "model.pt phone.pt"],
     "merge": ["all.pt model.pt phone.pt"],
-    "predict": ["model.pt today.csv", "model.pt today.csv --novelty --out labels.csv"],
+    "predict": [
+        "model.pt today/",
+        "model.pt - < sensor.csv",
+        "model.pt today.csv --novelty --out labels.csv",
+    ],
     "export": ["model.pt model.onnx"],
     "run": ["digits --quick", "data.npz --method gim-lmn,replay,naive --seeds 0,1,2"],
     "report": ["runs/first runs/second --out both.html"],

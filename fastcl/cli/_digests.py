@@ -7,7 +7,7 @@ how the file was saved, and it goes when its class is forgotten.
 import dataclasses
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,28 @@ from fastcl.estimators._inputs import labels_like
 from fastcl.estimators._tally import Tally
 
 
-def digests_of(data: Recordings) -> dict[str, str]:
-    labels = dict.fromkeys(map(str, data.labels))
-    hashes = {label: hashlib.sha256(ascii(label).encode()) for label in labels}
-    for label, x in zip(data.labels, data.series(), strict=True):
-        hashes[str(label)].update(repr(x.shape).encode() + x.astype("<f8").tobytes())
-    return {label: hashed.hexdigest() for label, hashed in hashes.items()}
+class Lot(NamedTuple):
+    """The sequences of one label in one file."""
+
+    label: str
+    file: str
+    digest: str
+    rows: list[int]
+
+
+def lots_of(data: Recordings, first: Path) -> list[Lot]:
+    files, groups = data.keys.get("file", len(data.labels) * [str(first)]), dict[Any, list[int]]()
+    for row, key in enumerate(zip(data.labels, files, strict=True)):
+        groups.setdefault(key, []).append(row)
+    lots = []
+    for (label, file), rows in groups.items():
+        hashed = hashlib.sha256(ascii(str(label)).encode())
+        for x in data.series(rows):
+            hashed.update(repr(x.shape).encode() + x.astype("<f8").tobytes())
+        # A class's folder is part of the name.
+        name = "/".join(Path(file).parts[-2 if Path(file).parent.name == label else -1 :])
+        lots.append(Lot(str(label), name, hashed.hexdigest(), rows))
+    return lots
 
 
 def learned(classifier: Any) -> dict[str, tuple[Any, float, str]]:
@@ -35,15 +51,15 @@ def learned(classifier: Any) -> dict[str, tuple[Any, float, str]]:
     }
 
 
-def record(classifier: Any, digests: dict[str, str], file: Path) -> None:
+def record(classifier: Any, lots: list[Lot]) -> None:
     known = classifier._knowledge
-    places = known.places(labels_like(np.array([*digests]), known.labels)).tolist()
-    new = Tally.of(places, [(digest, file.name) for digest in digests.values()], len(places) * [1])
+    places = known.places(labels_like(np.array([lot.label for lot in lots]), known.labels))
+    new = Tally.of(places.tolist(), [(lot.digest, lot.file) for lot in lots], len(lots) * [1])
     classifier._adopt(dataclasses.replace(known, files=known.files.plus(new)))
 
 
-def erase(classifier: Any, digests: dict[str, str]) -> None:
-    known, gone = classifier._knowledge, {*digests.values()}
+def erase(classifier: Any, lots: list[Lot]) -> None:
+    known, gone = classifier._knowledge, {lot.digest for lot in lots}
     kept = Tally({key: weight for key, weight in known.files.items() if key[1][0] not in gone})
     classifier._adopt(dataclasses.replace(known, files=kept))
 

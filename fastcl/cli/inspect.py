@@ -14,12 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(model: Path) -> None:
     classifier = load(model)
-    known, table = classifier._knowledge, getattr(classifier, "_table", {})
+    known, table = classifier._knowledge, dict(getattr(classifier, "_table", {}))
+    period = table.pop("period", None)
     names = getattr(classifier, "feature_names_in_", [classifier.n_features_in_])
     facts = {
         "Method": getattr(classifier, "method", "features"),
         "Channels": ", ".join(map(str, names)),
-        "Tables": ", ".join(f"--{name} {value}" for name, value in table.items()),
+        "Tables": " ".join(f"--{name} {_as_flag(value)}" for name, value in table.items()),
+        "Time from frame to frame": period and f"{period[0]:.4g} {period[1]}",
         "Max novelty": classifier.max_novelty,
         "Raw samples held": len(known.held or ()) or "none",
         "Files learned": ", ".join(file_names(classifier)),
@@ -32,3 +34,7 @@ def execute(model: Path) -> None:
     for place in sorted(range(len(labels)), key=lambda place: label_order(labels[place])):
         hint = "" if known.shown[place] else ", only hidden"
         print(f"  {labels[place]:<{width}}  {round(known.counts[place], 3):,.10g}{hint}")
+
+
+def _as_flag(value: object) -> str:
+    return ",".join(value) if isinstance(value, list) else str(value)

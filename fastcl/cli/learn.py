@@ -1,24 +1,14 @@
 """`fastcl learn`."""
 
 import argparse
-import contextlib
-import dataclasses
-import warnings
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from sklearn.utils import _safe_indexing
-
 from fastcl._checks import SettingError
-from fastcl.cli import _digests
-from fastcl.cli._reading import add_table_arguments, inputs_for, note, remembered, table_options
+from fastcl.cli._reading import add_table_arguments, note, remembered, table_options
+from fastcl.cli._teaching import teach, tested, texts_of
 from fastcl.cli._updating import save, updating
-from fastcl.data._labels import label_order, label_texts
-from fastcl.data.any_file import read_recordings, read_test_split
-from fastcl.data.recordings import Recordings, TableOptions
+from fastcl.data.any_file import read_paths, read_test_split
 from fastcl.estimators import FeatureClassifier, SequenceClassifier, load
 from fastcl.estimators._first_samples import LEAST_SAMPLES
 from fastcl.estimators.classifiers import METHODS
@@ -30,8 +20,13 @@ _ENOUGH = f"{LEAST_SAMPLES} different samples of two classes"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="The model's file, which is created or updated in place.")
-    add("file", type=Path, nargs="?", help="Labelled sequences: .csv, .tsv, .txt, .ts or .npz.")
-    add("--test", type=Path, metavar="FILE", help="Print each class's recall on this file.")
+    add(
+        "files",
+        type=Path,
+        nargs="*",
+        help="Files (.csv, .tsv, .txt, .ts, .npz), or a folder with a folder for each class.",
+    )
+    add("--test", type=Path, metavar="PATH", help="Print each class's recall on this data.")
 
     add = parser.add_argument_group("a new model").add_argument
     add("--method", choices=(*METHODS, "features"), help="Default: analytic.")
@@ -54,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(
     model: Path,
-    file: Path | None,
+    files: list[Path],
     test: Path | None,
     method: str | None,
     gate: str | None,
@@ -67,18 +62,22 @@ def execute(
     false_refusals: float | None,
     **flags: Any,
 ) -> None:
-    if not any((file, test, like, forget, rename, decay is not None, max_novelty is not None)):
+    if not any((files, test, like, forget, rename, decay is not None, max_novelty is not None)):
         raise SettingError("name a file to learn, or a change such as --forget")
-    if not (file or test) and any(flags.values()):
+    if not (files or test) and any(flags.values()):
         raise SettingError("name a file to learn, or leave out the options for its table")
     with updating(model):
-        is_new = file is not None and like is None and not model.exists()
+        is_new = bool(files) and like is None and not model.exists()
         classifier = (
             _new(method, gate, seed) if is_new else _opened(model, like, method, gate, seed)
         )
-        source = file or test
-        options = table_options(classifier, source, flags) if source else TableOptions()
-        data, held_out = _read(file, test, options)  # Both are read before anything is learned.
+        sources = [*files, *filter(None, [test])]  # All are read before anything is learned.
+        options = table_options(classifier, sources, flags)
+        data = read_paths(files, options, is_training=True) if files else None
+        options = options.after(data) if data else options
+        held_out = read_paths([test], options, is_training=True) if test else None
+        if len(files) == 1 and not test:
+            held_out = read_test_split(files[0], options)
 
         # A class that the file teaches anew goes first. The others go last, since one must remain.
         anew = [label for label in forget if data and label in data.labels]
@@ -87,12 +86,12 @@ def execute(
         if anew:
             classifier.forget(anew)
         if rename:
-            classifier.rename(dict(_pair(text, _texts(classifier.classes_)) for text in rename))
+            classifier.rename(dict(_pair(text, texts_of(classifier.classes_)) for text in rename))
         if decay is not None:
             classifier.decay(decay)
-        if file and data:
-            _learn(classifier, data, file)
-            classifier._table = remembered(options)
+        if data:
+            teach(classifier, data, files[0])
+            classifier._table = remembered(classifier, options)
         if others := [label for label in forget if label not in anew]:
             classifier.forget(others)
 
@@ -100,7 +99,7 @@ def execute(
             classifier.max_novelty = max_novelty
         if false_refusals is not None and not held_out:
             raise SettingError("--false-refusals needs labelled test data; pass --test FILE")
-        lines = _tested(classifier, held_out, test or source, false_refusals) if held_out else []
+        lines = tested(classifier, held_out, sources[-1], false_refusals) if held_out else []
         if classifier._knowledge.held:
             note(f"The model keeps its samples until it has {_ENOUGH}, which set its scaling.")
         save(classifier, model, *lines)
@@ -153,78 +152,3 @@ def _opened(
                 f"{model} has the {flag} {own.get(name)}, and --{flag} cannot change it"
             )
     return classifier
-
-
-def _read(
-    file: Path | None, test: Path | None, options: TableOptions
-) -> tuple[Recordings | None, Recordings | None]:
-    data = read_recordings(file, options, is_training=True) if file else None
-    options = dataclasses.replace(options, channels=data.channels) if data else options
-    if test:
-        return data, read_recordings(test, options, is_training=True)
-    held_out = read_test_split(file, options) if file else None
-    return data, held_out if held_out and any(held_out.labels) else None
-
-
-def _learn(classifier: Any, data: Recordings, file: Path) -> None:
-    channels = f": {', '.join(data.channels)}" if data.channels else ""
-    print(f"Read {data.sequences.describe()}{channels}.")
-    for text in (*data.notes, *data.sequences.doubts()):
-        note(text)
-    learned, digests = _digests.learned(classifier), _digests.digests_of(data)
-    new = {label: digest for label, digest in digests.items() if digest not in learned}
-    known, counts = set(_texts(getattr(classifier, "classes_", []))), Counter(map(str, data.labels))
-    for title, labels in (
-        ("New classes", new.keys() - known),
-        ("More of known classes", new.keys() & known),
-        ("Already learned, and not counted twice", digests.keys() - new.keys()),
-    ):
-        if labels:
-            listed = (f"{label} ({counts[label]:,})" for label in sorted(labels, key=label_order))
-            print(f"{title}: {', '.join(listed)}", flush=True)
-    if not new:
-        return
-    rows = [row for row, label in enumerate(data.labels) if label in new]
-    X, y = _safe_indexing(inputs_for(classifier, data, file), rows), np.array(data.labels)[rows]
-    with _warnings_as_notes():
-        classifier.set_params(verbose=True).partial_fit(X, y)
-    _digests.record(classifier, new, file)
-
-
-def _tested(
-    classifier: Any, data: Recordings, file: Any, false_refusals: float | None
-) -> list[str]:
-    """Returns the lines on its recall, and on the limit that it has set."""
-    for text in data.notes:
-        note(text)
-    X, classes, truth = (
-        inputs_for(classifier, data, file),
-        _texts(classifier.classes_),
-        np.array(data.labels),
-    )
-    with _warnings_as_notes():
-        probabilities = classifier.predict_proba(X)
-        if false_refusals is not None:
-            rows = np.flatnonzero(np.isin(truth, classes))
-            classifier.set_max_novelty(_safe_indexing(X, rows), false_refusals)
-    hits = (np.array(classes)[probabilities.argmax(1)] == truth) & ~np.isnan(probabilities).any(1)
-    width = max(map(len, truth))
-    lines = ["Recall on the test data:"]
-    for label in sorted(set(truth.tolist()), key=label_order):
-        own, hint = hits[truth == label], "" if label in classes else ", not learned"
-        lines.append(f"  {label:<{width}}  {own.mean():6.1%} of {len(own):,}{hint}")
-    if false_refusals is not None:
-        lines.append(f"The limit on novelty is {classifier.max_novelty:.5g}.")
-    return lines
-
-
-@contextlib.contextmanager
-def _warnings_as_notes() -> Iterator[None]:
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        yield
-    for text in dict.fromkeys(str(warning.message) for warning in caught or ()):
-        note(text)
-
-
-def _texts(labels: Any) -> list[str]:
-    return label_texts("labels", np.array([*labels])) if len(labels) else []

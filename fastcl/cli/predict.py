@@ -3,7 +3,6 @@
 import argparse
 import math
 import sys
-import warnings
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from fastcl._checks import SettingError, checked_device
+from fastcl.cli._live import predict_live
 from fastcl.cli._output import make_room_for, write_out
-from fastcl.cli._reading import add_table_arguments, inputs_for, note, table_options
+from fastcl.cli._reading import add_table_arguments, answers_for, notes, table_options
 from fastcl.data import DataError
 from fastcl.data._labels import label_texts
-from fastcl.data.any_file import read_recordings
+from fastcl.data.any_file import read_paths
 from fastcl.data.spreadsheets import as_csv
 from fastcl.data.storage import write_text
 from fastcl.estimators import load
@@ -27,7 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "model", type=Path, help="A model from `fastcl learn`, or from a run; or that run's folder."
     )
-    add("file", type=Path, help="The sequences: .csv, .tsv, .txt, .ts or .npz.")
+    add("files", type=Path, nargs="+", help="Files or folders, or - for a table on standard input.")
+    add(
+        "--smoothing",
+        type=float,
+        metavar="WINDOWS",
+        help="How long a class usually lasts in a stream. Default: 5. 0 turns smoothing off.",
+    )
     add("--novelty", action="store_true", help="Add a column that is high for unknown classes.")
     add(
         "--max-novelty",
@@ -42,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(
     model: Path,
-    file: Path,
+    files: list[Path],
+    smoothing: float | None,
     novelty: bool,
     max_novelty: float | None,
     out: Path | None,
@@ -51,6 +58,8 @@ def execute(
 ) -> None:
     if max_novelty is not None and math.isnan(max_novelty):
         raise SettingError("--max-novelty must be a number")
+    if smoothing is not None and not 0 <= smoothing < math.inf:
+        raise SettingError("--smoothing must be at least 0")
     classifier, place = load(model), checked_device(device)
     inner = classifier._knowledge.model
     max_novelty = classifier.max_novelty if max_novelty is None else max_novelty
@@ -58,17 +67,34 @@ def execute(
         inner.gim.to(place)
     elif place.type != "cpu":
         raise SettingError(f"--device applies to GIM, and {model} computes on the CPU")
-    data = read_recordings(file, table_options(classifier, file, flags), is_training=False)
+    if files == [Path("-")]:
+        if out is not None:
+            raise SettingError("--out does not apply to standard input; redirect the output")
+        classifier.max_novelty, given = (
+            max_novelty,
+            {} if smoothing is None else {"smoothing": smoothing},
+        )
+        predict_live(classifier, flags, novelty or max_novelty is not None, **given)
+        return
+    if smoothing is not None:
+        raise SettingError("--smoothing applies to standard input, which is named by -")
+    data = read_paths(files, table_options(classifier, files, flags), is_training=False)
     if out is not None:
         make_room_for(out)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        samples = classifier._checked(inputs_for(classifier, data, file))
-    for text in (*data.notes, *(str(warning.message) for warning in caught or ())):
-        note(text)
+    notes(data.notes)
 
-    probabilities, novelties = classifier._answer(samples, classifier._knowledge, True)
+    lots = [
+        (
+            chances.argmax(1),
+            chances.max(1),
+            novelties,
+            *([inner.tasks(samples)] if isinstance(inner, GimModel) else []),
+        )
+        for samples, chances, novelties in answers_for(classifier, data, files[0])
+    ]
+    places, probabilities, novelties, *tasks = map(np.concatenate, zip(*lots, strict=True))
     classes = label_texts("classes", np.array([*classifier.classes_]))
-    has_failed = np.isnan(probabilities).any(1)
+    has_failed = np.isnan(probabilities)
     is_refused = has_failed | (novelties > (math.inf if max_novelty is None else max_novelty))
 
     def unless_refused(values: Any) -> list[Any]:
@@ -76,11 +102,11 @@ def execute(
             None if refused else value for value, refused in zip(values, is_refused, strict=True)
         ]
 
-    columns = {"index": [*range(len(samples))], **data.keys}
-    columns["label"] = unless_refused(classes[column] for column in probabilities.argmax(1))
-    columns["probability"] = unless_refused(probabilities.max(1).round(4).tolist())
-    if isinstance(inner, GimModel):
-        columns["task"] = unless_refused(inner.tasks(samples).tolist())
+    columns = {"index": [*range(len(places))], **data.keys}
+    columns["label"] = unless_refused(classes[column] for column in places)
+    columns["probability"] = unless_refused(probabilities.round(4).tolist())
+    if tasks:
+        columns["task"] = unless_refused(tasks[0].tolist())
     if novelty or max_novelty is not None:
         columns["novelty"] = [float(f"{value:.5g}") for value in novelties]
     table = as_csv([[*columns], *zip(*columns.values(), strict=True)])
@@ -93,8 +119,8 @@ def execute(
         print(_agreement(pairs, {*classes}), file=sys.stderr)
     if has_failed.any():
         raise DataError(
-            f"{file}: {has_failed.sum():,} sequences have no label, since the model diverges on "
-            f"them; the first is {has_failed.argmax()}"
+            f"{files[0]}: {has_failed.sum():,} sequences have no label, since the model "
+            f"diverges on them; the first is {has_failed.argmax()}"
         )
 
 

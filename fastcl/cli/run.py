@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from fastcl.cli._reading import TABLE_FLAGS
 from fastcl.experiments.methods import METHODS
 from fastcl.experiments.recipe import SETTINGS
 from fastcl.experiments.results import Results
@@ -13,7 +14,7 @@ from fastcl.experiments.scenarios import OWN_KINDS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("scenario", help="A name from `fastcl list`, or the path of your own file.")
+    add("scenario", help="A name from `fastcl list`, or the path of your own file or folder.")
     add(
         "--method",
         dest="methods",
@@ -54,6 +55,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume", action="store_true", help="Go on from the last finished task.")
 
+    group = parser.add_argument_group("tables")
+    for name in _table_flags():
+        group.add_argument(f"--{name}", **TABLE_FLAGS[name])
+
     group = parser.add_argument_group(
         "settings",
         "Each overrides the preset, for every method. The defaults are for your own data;\n"
@@ -80,13 +85,19 @@ def execute(**arguments: Any) -> None:
             print_table([results])
             print(f"Wrote results.json, results.csv and report.html in {results.folder}")
 
+    table = {name: value for name in _table_flags() if (value := arguments.pop(name)) is not None}
     try:
-        show(run_experiment(**arguments, progress=True))
+        show(run_experiment(**arguments, table=table, progress=True))
     except BrokenPipeError:
         raise OSError("standard output was closed, so the run stopped; --resume goes on") from None
     except Exception as error:
         show(getattr(error, "results", None))
         raise
+
+
+def _table_flags() -> list[str]:
+    """A registered method may have a setting of the same name."""
+    return [name for name in TABLE_FLAGS if name not in SETTINGS]
 
 
 def _methods(text: str) -> list[str]:

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from fastcl.cli import _digests
-from fastcl.cli._reading import add_table_arguments, inputs_for, table_options
+from fastcl.cli._reading import add_table_arguments, check_fit, in_lots, inputs_for, table_options
 from fastcl.cli._updating import save, updating
 from fastcl.data import DataError
 from fastcl.data._labels import label_texts
-from fastcl.data.any_file import read_recordings
+from fastcl.data.any_file import read_paths
 from fastcl.estimators import load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="The model's file, which is updated in place.")
-    add("files", type=Path, nargs="+", help="Files that it has learned, or merged models (.pt).")
+    add("files", type=Path, nargs="+", help="What it has learned, or merged models (.pt).")
     add_table_arguments(parser)
 
 
@@ -40,10 +40,17 @@ def execute(model: Path, files: list[Path], **flags: Any) -> None:
 
 def _unlearn(classifier: Any, file: Path, flags: dict[str, Any]) -> None:
     """What the model has recorded is taken back as it is now: renamed, and weighed down."""
-    data = read_recordings(file, table_options(classifier, file, flags), is_training=True)
-    digests, learned = _digests.digests_of(data), _digests.learned(classifier)
-    now = {label: learned.get(digest, (label, 1.0))[:2] for label, digest in digests.items()}
-    labels, weights = zip(*(now[str(label)] for label in data.labels), strict=True)
-    y = label_texts("labels", np.array(labels))
-    classifier.unlearn(inputs_for(classifier, data, file), y, weights)
-    _digests.erase(classifier, digests)
+    data = read_paths([file], table_options(classifier, [file], flags), is_training=True)
+    check_fit(classifier, data, file)
+    lots = [*{lot.digest: lot for lot in _digests.lots_of(data, file)}.values()]
+    learned, y, weights = (
+        _digests.learned(classifier),
+        np.array(data.labels, object),
+        np.zeros(len(data.labels)),
+    )
+    for lot in lots:
+        label, weights[lot.rows], *_ = learned.get(lot.digest, (lot.label, 1.0))
+        y[lot.rows] = label_texts("labels", np.array([label]))[0]
+    for rows in in_lots(data, weights.nonzero()[0]):
+        classifier.unlearn(inputs_for(classifier, data, rows), y[rows], weights[rows])
+    _digests.erase(classifier, lots)

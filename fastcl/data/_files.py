@@ -16,6 +16,7 @@ AnyPath = str | os.PathLike[str]
 
 # Limits on unpacked sizes. CIFAR's largest file has 155 MB, and all of AudioSet 3 GB.
 LARGEST_ARRAY = 2**32
+LARGEST_TEXT = 2**30
 LARGEST_MEMBER = 2**29
 LARGEST_ARCHIVE = 2**34
 _LARGEST_HEADER = 2**20

@@ -2,6 +2,7 @@
 
 import decimal
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -57,6 +58,7 @@ def _has_no_character(texts: Array) -> bool:
 
 def label_text(text: str) -> str:
     """Writes "1.0" and "1.000e+00" as "1". Any other text, such as "007", stays."""
+    text = unicodedata.normalize("NFC", text)  # macOS writes an accent apart from its letter.
     if _WHOLE_FLOAT.fullmatch(text) and (value := decimal.Decimal(text)) == int(value):
         return str(int(value))
     return text

@@ -1,20 +1,35 @@
 """What the readers of text files share: decoding, and the gaps in a series."""
 
+import io
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from fastcl.data._files import LARGEST_ARRAY, check_size
+from fastcl.data._files import LARGEST_TEXT, check_size
 from fastcl.data._labels import Array
 from fastcl.data.samples import DataError
 
 
-def read_text(path: Path) -> str:
-    """A byte-order mark decides; without one it is UTF-8, or failing that Windows-1252."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A byte-order mark decides; without one it is `encoding`, or else UTF-8 or Windows-1252."""
     from bs4 import UnicodeDammit  # Only text files need it.
 
-    check_size("the file", path.stat().st_size, LARGEST_ARRAY)
-    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    check_size("the file", path.stat().st_size, LARGEST_TEXT)
+    # Latin-1 takes any bytes, so the library never asks a guesser that may be installed.
+    encodings = [encoding] if encoding else ["utf-8", "cp1252"]
+    decoded = UnicodeDammit(path.read_bytes() or b"\n", user_encodings=[*encodings, "l1"])
+    if decoded.original_encoding == "l1" or "\0" in (text := decoded.unicode_markup or ""):
+        raise DataError(
+            f"is not text in {' or '.join(encodings)}; name its code page with --encoding"
+        )
+    return text
+
+
+def lines_of(text: str) -> Iterator[str]:
+    """One at a time. A list or a `StringIO` would take several times the memory."""
+    content = io.BytesIO(text.replace("\x1a", "").encode(errors="backslashreplace"))
+    return io.TextIOWrapper(content, "utf-8")
 
 
 def without_gaps(series: Array, channels: list[str] | None = None) -> tuple[Array, int]:

@@ -65,8 +65,10 @@ def splits_in(path: AnyPath) -> set[str]:
         return {name[1:] for name in _read_arrays(path)[0] if name.startswith("x")}
 
 
-def read_npz_inputs(path: AnyPath, suffixes: tuple[str, ...]) -> Unnumbered[Sequences]:
-    """The sequences of the first of these splits that is there, and their labels if any."""
+def read_npz_inputs(
+    path: AnyPath, suffixes: tuple[str, ...]
+) -> tuple[Unnumbered[Sequences], tuple[str, ...]]:
+    """The sequences of the first of these splits that is there, their labels if any, and notes."""
     with reading(path):
         arrays, names = _read_arrays(path)
         for suffix in suffixes:
@@ -77,7 +79,9 @@ def read_npz_inputs(path: AnyPath, suffixes: tuple[str, ...]) -> Unnumbered[Sequ
                         names_of(labels, label_texts("class_names", arrays["class_names"]))
                         or labels
                     )
-                return make, labels
+                return (make, labels), _notes_on(
+                    [n for n in names if not _KNOWN.fullmatch(_plain_name(n))]
+                )
         raise DataError(f"lacks x or x_test; it holds {names}")
 
 
@@ -97,11 +101,15 @@ def _read_splits(
     data = labelled(train, test[0] if test else None)
     if "class_names" in arrays:
         data = named(data, label_texts("class_names", arrays["class_names"]))
-    # A misspelt test split or length would otherwise pass unnoticed.
     used = {"class_names", *(f"{kind}{s}" for s in suffixes for kind in ("x", "y", "len"))}
-    unread = [n for n in names if _plain_name(n) not in used and _LIKE_A_SPLIT.match(n.lower())]
-    notes = (f"These arrays were not read: {', '.join(unread)}.",) if unread else ()
+    notes = _notes_on([name for name in names if _plain_name(name) not in used])
     return LabelledData(data.train, data.test, data.class_names, data.notes + notes)
+
+
+def _notes_on(unread: list[str]) -> tuple[str, ...]:
+    """A misspelt test split or length would otherwise pass unnoticed."""
+    unread = [name for name in unread if _LIKE_A_SPLIT.match(name.lower())]
+    return (f"These arrays were not read: {', '.join(unread)}.",) if unread else ()
 
 
 def _read_arrays(path: AnyPath) -> tuple[dict[str, Array], list[str]]:

@@ -10,7 +10,7 @@ import torch
 
 from fastcl.data._files import AnyPath, reading
 from fastcl.data._labels import Array, Unnumbered, label_text, labelled
-from fastcl.data._text import notes_on_gaps, read_text, without_gaps
+from fastcl.data._text import lines_of, notes_on_gaps, read_text, without_gaps
 from fastcl.data.samples import DataError, LabelledData
 from fastcl.data.sequences import Sequences
 
@@ -35,10 +35,10 @@ def read_ts(path: AnyPath) -> LabelledData[Sequences]:
     return dataclasses.replace(data, notes=(*data.notes, *notes_on_gaps(gaps)))
 
 
-def read_ts_inputs(path: AnyPath) -> tuple[Unnumbered[Sequences], int]:
+def read_ts_inputs(path: AnyPath, encoding: str | None = None) -> tuple[Unnumbered[Sequences], int]:
     """The sequences of one file, their labels if it has any, and the count of its gaps."""
     with reading(path):
-        lines = _content_lines(Path(path))
+        lines = _content_lines(Path(path), encoding)
         header, rows = _Header(), []
         for number, line in lines:
             with reading(f"line {number}"):
@@ -78,10 +78,11 @@ def split_files(path: Path) -> tuple[Path, Path | None]:
     return (path, others[0]) if is_train else (others[0], path)
 
 
-def _content_lines(path: Path) -> list[tuple[int, str]]:
+def _content_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
     """The numbered lines that are neither blank nor comments."""
-    text = read_text(path)
-    lines = enumerate((line.strip(" \t\xa0\x1a") for line in re.split(r"\r\n|\r|\n", text)), 1)
+    lines = enumerate(
+        (line.strip(" \t\xa0\r\n") for line in lines_of(read_text(path, encoding))), 1
+    )
     return [(number, line) for number, line in lines if line and line[0] not in "#%"]
 
 
@@ -147,6 +148,8 @@ class _Header:
         if self._flags.get("classlabel"):
             line, _, written = line.rpartition(":")
             label = self._label(written.strip(), is_alone=not line)
+        else:
+            line = line.removesuffix(":")  # as aeon ends its rows
         read = _stamped_values if self._flags.get("timestamps") else _values
         columns = [read(part) for part in line.split(":" if read is _values else "):")]
 
@@ -186,8 +189,20 @@ def _values(text: str) -> Array:
 
 
 def _stamped_values(text: str) -> Array:
-    """The values of `(time,value),(time,value)`, in their order."""
+    """The values of `(time,value),(time,value)`, in the order of their times."""
     pairs = re.split(r"\)\s*,\s*\(", text.strip().removeprefix("(").removesuffix(")"))
     if not all(pair.count(",") == 1 for pair in pairs):
         raise DataError(f"expected (time,value) pairs, got {text.strip()!r:.40}")
-    return _values(",".join(pair.partition(",")[2] for pair in pairs))
+    stamps, values = zip(*(pair.split(",") for pair in pairs), strict=True)
+    try:
+        times = np.array(stamps, np.float64)
+    except ValueError:
+        from fastcl.data._cells import Block  # These import pandas, which is slow.
+        from fastcl.data._clocks import dates_in
+
+        block = Block("\0".join(map(str.strip, stamps)), "", range(1, len(stamps) + 1))
+        try:
+            times = dates_in([block])[0]
+        except DataError as error:
+            raise DataError(str(error).replace("line", "pair", 1)) from None
+    return _values(",".join(values))[times.argsort(kind="stable")]

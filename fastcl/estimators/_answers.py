@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
+from fastcl._checks import checked_positive
 from fastcl.estimators._inputs import Array
 
 # All were chosen on validation data.
@@ -48,3 +49,13 @@ class Readout(NamedTuple):
 def novelty(scores: Array, shown: Array) -> Array:
     """The squared distance to the nearest ideal scores."""
     return np.maximum(np.square(scores).sum(1) - 2 * scores[:, shown].max(1) + 1, 0)
+
+
+def novelty_limit(held_out: Array, false_refusals: float) -> float:
+    """The novelty that this share of further samples exceeds, on average."""
+    if not checked_positive("false_refusals", false_refusals) < 1:
+        raise ValueError(f"false_refusals must be below 1, got {false_refusals}")
+    if not (above := int(false_refusals * (len(held_out) + 1) + 1e-9)):
+        least = math.ceil(1 / false_refusals) - 1
+        raise ValueError(f"that rate needs {least:,} held-out samples, got {len(held_out):,}")
+    return float(np.sort(held_out)[-above])

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import logging
-import math
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -24,13 +23,16 @@ from fastcl._checks import checked_non_negative, checked_positive
 from fastcl._devices import cpu_by_default
 from fastcl._precision import without_autocast
 from fastcl.data import Sequences
+from fastcl.data.recordings import are_one_rate
 from fastcl.data.storage import replacing, save_tensors
 from fastcl.estimators import _first_samples as first
+from fastcl.estimators._answers import novelty_limit
 from fastcl.estimators._inputs import Array, labels_like, labels_of, weights_of
 from fastcl.estimators.knowledge import Knowledge
 from fastcl.estimators.models import AnalyticModel, Model
 
 CLASSIFIER_FORMAT = 3
+PROGRESS_LAYOUT = "Learning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 _log = logging.getLogger(__name__)
 
 
@@ -80,13 +82,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         `X` has samples of known classes that the model has not learned.
         """
-        if not checked_positive("false_refusals", false_refusals) < 1:
-            raise ValueError(f"false_refusals must be below 1, got {false_refusals}")
-        novelty = np.sort(self.novelty(X))
-        if not (above := int(false_refusals * (len(novelty) + 1) + 1e-9)):
-            least = math.ceil(1 / false_refusals) - 1
-            raise ValueError(f"that rate needs {least:,} held-out samples, got {len(novelty):,}")
-        self.max_novelty = float(novelty[-above])
+        self.max_novelty = novelty_limit(self.novelty(X), false_refusals)
         return self
 
     def blank(self) -> Self:
@@ -237,6 +233,9 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         windows = {getattr(each, "_table", {}).get("window", 0) for each in (self, other)} - {0}
         if len(windows) > 1:
             raise ValueError(f"the models have unlike windows, of {sorted(windows)} rows")
+        periods = [getattr(each, "_table", {}).get("period") for each in (self, other)]
+        if not are_one_rate(*periods):
+            raise ValueError(f"the models have unlike sampling rates, with periods of {periods}")
         labels = labels_like(theirs.labels, self._knowledge.labels)
         return dataclasses.replace(theirs, labels=labels, held=None)  # So the scaling is fixed.
 
@@ -313,9 +312,10 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return dataclasses.replace(started, shown=known.shown, files=known.files)
 
     def _taught(self, known: Knowledge, samples: Sequences, weights: Tensor) -> Knowledge:
-        layout = "Learning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         with (
-            tqdm(total=1.0, bar_format=layout) if self.verbose else contextlib.nullcontext() as bar
+            tqdm(total=1.0, bar_format=PROGRESS_LAYOUT)
+            if self.verbose
+            else contextlib.nullcontext() as bar
         ):
             return known.learned(
                 samples, weights, lambda share: bar and bar.update(min(share, 1) - bar.n)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastcl._checks import check_choice, checked_count, one_line
 from fastcl._devices import cpu_by_default
@@ -28,6 +28,7 @@ from fastcl.estimators.saved_model import (
     model_file,
     saved_model_of,
 )
+from fastcl.estimators.stream import SMOOTHING, Stream
 from fastcl.nn.gim import GATES
 
 METHODS = "analytic", "gim-lmn", "gim-lstm"
@@ -89,6 +90,23 @@ class SequenceClassifier(Classifier):
         self.method, self.channels_first, self.features = method, channels_first, features
         self.gate, self.hidden_size, self.steps = gate, hidden_size, steps
         self.max_novelty, self.random_state, self.verbose = max_novelty, random_state, verbose
+
+    def stream(
+        self, window: int | None = None, hop: int | None = None, *, smoothing: float = SMOOTHING
+    ) -> Stream:
+        """Takes live frames through its `push`, and answers for each window as it becomes whole.
+
+        Args:
+            window: Its frames. By default the model's own, or the one length that it has learned.
+            hop: The frames from one window to the next. By default the model's own, or `window`.
+            smoothing: How many windows' lengths a class usually lasts. 0 turns smoothing off.
+        """
+        check_is_fitted(self)
+        known, table = self._knowledge, getattr(self, "_table", {})
+        own = table.get("window", known.longest if known.longest == known.shortest else None)
+        if (window := own if window is None else window) is None:
+            raise ValueError("the model has no window of its own, so pass one")
+        return Stream(self, window, table.get("hop", window) if hop is None else hop, smoothing)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -1,7 +1,7 @@
 """The Gram matrix `X.T @ X` of rows with F features, in the smaller of two forms.
 
 A wide matrix of few rows is kept as a factor [n, F], which has the same Gram matrix. Any other is
-kept as its lower triangle, flattened. Nothing here changes its arguments.
+kept as its lower triangle, flattened. No public function changes its arguments.
 """
 
 import math
@@ -31,7 +31,11 @@ def added(gram: Tensor, other: Tensor) -> Tensor:
     """In float64, on the CPU."""
     if gram.ndim == other.ndim == 2 and 2 * (len(gram) + len(other)) <= gram.shape[1]:
         return torch.cat([gram.double(), other.cpu().double()])
-    return triangle(gram) + triangle(other)
+    return (
+        triangle(other).add_(triangle(gram))
+        if other.ndim == 2
+        else triangle(gram) + triangle(other)
+    )
 
 
 def triangle(gram: Tensor) -> Tensor:
@@ -99,8 +103,9 @@ def correction(rows: Tensor, gains: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _by_cholesky(matrix: Tensor) -> Inverse:
-    """It reads only the lower triangle. `cholesky_solve` would copy the factor on each call."""
-    factor, solve = torch.linalg.cholesky(matrix), torch.linalg.solve_triangular
+    """It overwrites the lower triangle. `cholesky_solve` would copy the factor on each call."""
+    factor = torch.linalg.cholesky(matrix.T, upper=True, out=matrix.T).T
+    solve = torch.linalg.solve_triangular
     return lambda b: solve(factor.T, solve(factor, b, upper=False), upper=True)
 
 

@@ -12,11 +12,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastcl import data
+from fastcl.data.any_file import read_paths
+from fastcl.data.recordings import TableOptions
 
 TOKENS = [
     *b"\0 \xff \n \r : , ( ) ? @ - . nan inf 1e999 -1 0 true false \xff\xfe \xef\xbb\xbf".split(
         b" "
     ),
+    *(b'"', b";", b"\t", b"#", b"/", b"NA", b"Total", b"1e308", b"label", b"time"),
     *(b" ", b"9" * 30, b"\xff" * 8, b"\x7f\xff\xff\xff", b"@data\n", b"'<U9'", b"'|O'", b"(0,)"),
 ]
 edits = st.lists(
@@ -111,11 +114,30 @@ def read_clips(path):
     return data.read_audioset(path, [3])
 
 
+TABLE = b"id,time,stamp,x,y,label\n" + b"".join(
+    b'%d,%d.5,"2024-03-01 10:00:%02d",%d.25,-1,%c\n' % (n // 13, n, n, n * n % 7, 97 + n // 13)
+    for n in range(26)
+)
+GERMAN = b"Titel\n" + TABLE.replace(b",", b";").replace(b".", b",").replace(b"time", b"ms")
+
+
+def table_reader(**options):
+    def read(path):
+        path.with_suffix(".txt").write_bytes(path.read_bytes())
+        read_paths([path.with_suffix(".txt")], TableOptions(**options), is_training=True)
+
+    return read
+
+
 IDX = files.idx_bytes(np.ones((2, 2, 2), np.uint8))
 # Each reader, and how to make a damaged file for it. Some edits go inside the checksums.
 CASES = {
     "ts": (data.read_ts, lambda _, e: edited(TS, e)),
     "stamped ts": (data.read_ts, lambda _, e: edited(STAMPED, e)),
+    "table": (table_reader(), lambda _, e: edited(TABLE, e)),
+    "windows": (table_reader(window=3, period=(2, "s")), lambda _, e: edited(GERMAN, e)),
+    "ucr": (table_reader(), lambda _, e: edited(3 * b"1 .5 NaN 2\n2 3 4e1 5\n", e)),
+    "no header": (table_reader(default_label="a"), lambda _, e: edited(TABLE[24:], e)),
     "idx": (data.read_idx, lambda _, e: edited(IDX, e)),
     "gzip": (data.read_idx, lambda _, e: edited(gzip.compress(IDX, mtime=0), e)),
     "zip": (data.read_npz, lambda _, e: edited(zipped(ARRAYS), e)),

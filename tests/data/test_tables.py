@@ -66,6 +66,15 @@ SHUFFLED = [ROWS[i] for i in (0, 5, 3, 1, 4, 2)]
         ),
         with_times("17000000000000000{:02}", SHUFFLED),
         with_times("7"),
+        "# " + CLEAN + "# the end\n",
+        CLEAN.replace(ROWS[0], f"{ROWS[0]}\n,s,m/s2,m/s2,"),
+        "\n".join(f'"{index}",{row}' if index else row for index, row in enumerate(ROWS)),
+        CLEAN.replace(ROWS[0], f"{ROWS[0]}\n,,-,-,"),
+        CLEAN.replace("\n", ";\n"),
+        CLEAN + "Total,,1239.25,3,\n",
+        "\n".join(f'{row},"{"a" if row == ROWS[0] else "b,c"}\nd"' for row in ROWS),
+        CLEAN.replace(",", " ").replace("007", '"007"'),
+        *map(with_times, ("0 days 00:00:{:02}", "40:{:02}.5", "2022-10-22 18:33:{:02}:288")),
     ],
 )
 def test_tables_as_people_save_them(text):
@@ -78,6 +87,28 @@ def test_tables_as_people_save_them(text):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_encodings(encoding):
     assert read(CLEAN.replace("NA", "café"), encoding=encoding).labels == ["007", "café"]
+
+
+def test_another_code_page_is_named_and_never_guessed():
+    text = CLEAN.replace("007", "\u3001").replace("NA", "\u3002")
+    with pytest.raises(DataError, match="--encoding"):
+        read(text, encoding="shift-jis")
+    data = read_recordings(Path("a.csv"), TableOptions(encoding="shift_jis"), True)
+    assert data.labels == ["\u3001", "\u3002"]
+
+
+def test_na_is_a_missing_label_beside_another():
+    assert read(CLEAN.replace("NA", "b").replace("-2,007", "-2,NA")).labels == ["007", "b"]
+
+
+def test_a_file_with_no_header_takes_names_unless_labels_lead_its_rows():
+    text = "0.5 1.5 a\n0.25 2.5 a\n"
+    with pytest.raises(DataError, match="--names"):
+        read(text, "a.txt")
+    assert read(text, "a.txt", names=["x", "y", "label"]).series()[0].tolist() == [
+        [0.5, 1.5],
+        [0.25, 2.5],
+    ]
 
 
 def test_what_was_filled_in_or_left_out_is_said():
@@ -135,6 +166,7 @@ def test_an_ambiguous_number_needs_the_decimal_mark():
             CLEAN.replace("-1", "(1)").replace("-2", "2-").replace("-3", "(3)"),
             r"line 2: '\(1\)' in y",
         ),
+        (CLEAN.replace("1.5", '"1.5'), "line 3: has a quote that is not closed"),
         (CLEAN[:-6], "line 6: has 3 cells, and the header 5"),
         (CLEAN.replace(",y,", ",X,"), "two columns called 'x'"),
         (CLEAN.replace("id,", "take,"), "one continuous recording; name that column with --id"),

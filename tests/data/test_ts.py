@@ -47,6 +47,8 @@ def assert_is_clean(data, names=("Dog", "cat")):
         CLEAN.replace("1e1:7,8", "1e1,NaN:7,8,?").replace("Length false", "Length true"),
         CLEAN.replace("Stamps false", "Stamps true").partition("1,2")[0]
         + "(0,1),(1,2),(2,3):(0,4),(1,5),(2,6):cat\n(9:00,.5),(9:01,-10):(9:00,7),(9:01,8):Dog",
+        CLEAN.replace("Stamps false", "Stamps true").partition("1,2")[0]
+        + "(10,3),(0,1),(9,2):(0,4),(9,5),(10,6):cat\n(10:01,-10),(9:00,.5):(9:00,7),(10:01,8):Dog",
     ],
 )
 def test_files_as_people_save_them(tmp_path, text):

@@ -13,7 +13,7 @@ from fastcl.strategies import Strategy
 _RESERVED = {
     *("scenario", "method", "methods", "seeds", "preset", "quick", "data", "device", "sweep"),
     *("resume", "progress", "model", "kind", "collate", "help", "command", "overrides", "threads"),
-    *("out", "data_checksum", "task_names", "registered"),
+    *("out", "data_checksum", "task_names", "registered", "table"),
 }
 _brought: dict[str, set[str]] = {}  # The settings that each registered method added.
 

@@ -38,6 +38,7 @@ def run_experiment(
     model: Callable[[], nn.Module] | nn.Module | None = None,
     kind: str | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    table: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Results:
     """What `fastcl run` does. Raises `DataError` or `SettingError` before any training.
@@ -46,7 +47,7 @@ def run_experiment(
     the report is written, with their results in its attribute `results`.
 
     Args:
-        scenario: A name from `fastcl list`, the path of an `.npz` or `.ts` file, a pair
+        scenario: A name from `fastcl list`, the path of your file or folder, a pair
             `(train, test)` of `Dataset`s to split by class, or a list of such pairs, one per task.
         methods: Names from `fastcl list`; by default the scenario's first. Or a mapping from your
             own names to those, or to functions that build a strategy on the model they are given.
@@ -62,7 +63,8 @@ def run_experiment(
         model: The network that strategies train: a function that builds it, or a module to copy.
         kind: `"sequences"` or `"images"`, to say what your own data holds.
         collate: Makes a batch `(*inputs, labels)` from samples of your own `Dataset`s.
-        settings: Any flag of `fastcl run`, such as `tasks=3` or `shuffle_classes=True`.
+        table: The flags with which `fastcl learn` reads tables, such as `{"window": 200}`.
+        settings: Any other flag of `fastcl run`, such as `tasks=3` or `shuffle_classes=True`.
     """
     if resume and out is None:
         raise SettingError("resume needs the folder out")
@@ -82,6 +84,7 @@ def run_experiment(
             model=model,
             kind=kind,
             collate=collate,
+            table=table,
             **settings,
         )
         if not resume:  # That must repeat the settings with which the experiment began.

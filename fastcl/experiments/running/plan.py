@@ -62,9 +62,12 @@ class Plan:
         model: Any = None,
         kind: str | None = None,
         collate: Any = None,
+        table: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        self.name, self._scenario = find_scenario(scenario, kind, collate, model is not None)
+        self.name, self._scenario = find_scenario(
+            scenario, kind, collate, model is not None, table or {}
+        )
         kind = self._scenario.kind
         self._overrides = {k: checked_setting(k, v, kind) for k, v in sorted(settings.items())}
         self._swept, values = self._checked_sweep(sweep)

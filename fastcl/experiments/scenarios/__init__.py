@@ -1,6 +1,7 @@
 """The built-in scenarios, and those that the user's own data makes."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,19 @@ OWN_KINDS = SEQUENCES, IMAGES
 
 
 def find_scenario(
-    source: Any, kind: str | None, collate: Collate | None, has_model: bool
+    source: Any,
+    kind: str | None,
+    collate: Collate | None,
+    has_model: bool,
+    table: Mapping[str, Any],
 ) -> tuple[str, Scenario]:
     """Its name in the results, and the scenario. The arguments are those of `run_experiment`."""
     if kind is not None and kind not in OWN_KINDS:
         raise SettingError(f"kind must be one of {', '.join(OWN_KINDS)}, got {kind!r}")
-    if not isinstance(source, (str, os.PathLike)):
+    is_named = isinstance(source, (str, os.PathLike))
+    if table and (not is_named or source in SCENARIOS):
+        raise SettingError(f"{min(table)} applies to your own tables")
+    if not is_named:
         return "datasets", dataset_scenario(source, kind, collate, has_model)
     name, path = os.fspath(source), Path(source)
     if collate is not None:
@@ -42,4 +50,4 @@ def find_scenario(
         return name, SCENARIOS[name]
     if not path.suffix and not path.exists():
         raise DataError(f"{name}: no such file, and not one of {', '.join(SCENARIOS)}")
-    return name, file_scenario(path, kind)
+    return name, file_scenario(path, kind, table)

@@ -1,0 +1,92 @@
+"""Answers for live frames, a window at a time."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastcl._checks import checked_count, checked_non_negative
+from fastcl.estimators._inputs import Array, plain
+
+# Both were chosen on validation data.
+SMOOTHING, _EVIDENCE_PER_WINDOW = 5, 2
+
+
+class Answer(NamedTuple):
+    start: int  # the index of the window's first frame
+    label: Any  # None for no known class
+    probability: float
+    novelty: float
+
+
+class Stream:
+    """What `SequenceClassifier.stream` returns. It keeps less than one window of frames."""
+
+    def __init__(self, classifier: Any, window: int, hop: int, smoothing: float) -> None:
+        self.window, self.hop = checked_count("window", window), checked_count("hop", hop)
+        lasting = checked_non_negative("smoothing", smoothing or 0) * self.window
+        self._stays = math.exp(-self.hop / lasting) if lasting else 0.0
+        self._news = min(_EVIDENCE_PER_WINDOW * self.hop / self.window, 1)  # Windows overlap.
+        self._classifier, self._seen = classifier, 0
+        self.reset()
+
+    @property
+    def missing(self) -> int:
+        """The frames that the next answer still needs."""
+        return self._start + self.window - self._seen
+
+    def reset(self) -> None:
+        """Ends a recording, so that no window spans what has come and what follows."""
+        self._frames, self._start = np.empty((0, self._classifier.n_features_in_)), self._seen
+        self._belief: tuple[list[Any], Array] | None = None
+
+    def push(self, frames: Any) -> list[Answer]:
+        """One answer for each window that `frames` complete. They are [n, D], or one frame."""
+        new = self._checked(frames)
+        frames, seen = np.concatenate([self._frames, new]), self._seen + len(new)
+        first, start, belief, answers = seen - len(frames), self._start, self._belief, []
+        while start + self.window <= seen:  # One at a time, so that even rounding ignores the cuts.
+            answer, belief = self._answer(frames[start - first :][: self.window], start, belief)
+            answers.append(answer)
+            start += self.hop
+        self._frames = frames[start - first :].copy()
+        self._start, self._seen, self._belief = start, seen, belief
+        return answers
+
+    def _checked(self, frames: Any) -> Array:
+        classifier, width = self._classifier, self._frames.shape[1]
+        names = getattr(classifier, "feature_names_in_", None)
+        if names is not None and hasattr(frames, "columns"):
+            frames = frames.rename(columns=str)
+            if missing := [name for name in names if name not in frames]:
+                raise ValueError(f"frames lack the channel {missing[0]!r}")
+            frames = frames[names].to_numpy().T if classifier.channels_first else frames[names]
+        x = np.asarray(plain(frames), np.float64)
+        if x.ndim == 2 and classifier.channels_first:
+            x = x.T
+        elif x.ndim < 2 and (width == 1 or x.size in (0, width)):
+            x = x.reshape(-1, width)
+        if x.ndim != 2 or x.shape[1] != width:
+            shape = f"[{width}, n]" if classifier.channels_first else f"[n, {width}]"
+            raise ValueError(f"frames must be {shape}, got {list(np.shape(frames))}")
+        if not np.isfinite(x).all():
+            raise ValueError("frames contain NaN or infinity")
+        return x
+
+    def _answer(
+        self, x: Array, start: int, belief: tuple[list[Any], Array] | None
+    ) -> tuple[Answer, tuple[list[Any], Array] | None]:
+        """The belief is that of a hidden Markov model, in which a class tends to go on."""
+        classifier = self._classifier
+        samples = classifier._checked((x.T if classifier.channels_first else x)[None])
+        known, limit = classifier._knowledge, classifier.max_novelty
+        (chances,), (novelty,) = classifier._answer(samples, known, with_novelty=True)
+        if np.isnan(chances).any() or (limit is not None and novelty > limit):
+            return Answer(start, None, float(chances.max()), float(novelty)), None
+        labels = known.labels[known.columns].tolist()
+        if self._stays and belief is not None and belief[0] == labels:
+            prior = self._stays * belief[1] + (1 - self._stays) / len(labels)
+            chances = prior * chances**self._news
+            chances /= chances.sum()
+        answer = Answer(start, labels[chances.argmax()], float(chances.max()), float(novelty))
+        return answer, (labels, chances)
