@@ -1,8 +1,6 @@
 """`fastcl learn`, `predict` and `export`."""
 
-import csv
 import errno
-import io
 import os
 import shutil
 import signal
@@ -13,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from commands import column, run
 from gestures import LEVELS, gestures
 from helpers import run_python
 
-from fastcl.cli import main
 from fastcl.estimators import load
 from fastcl.experiments import load_model
 
@@ -27,15 +25,6 @@ def write_table(path, labels, seed=0, order=(0, 1, 2), count=6):
     rows += [[number, y[number], *frame[[*order]]] for number, x in enumerate(X) for frame in x]
     Path(path).write_text("\n".join(",".join(map(str, row)) for row in rows), encoding="utf-8")
     return path
-
-
-def run(capsys, command, status=0):
-    assert main(command.split()) == status
-    return capsys.readouterr()
-
-
-def column(text, name):
-    return [row[name] for row in csv.DictReader(io.StringIO(text))]
 
 
 @pytest.fixture

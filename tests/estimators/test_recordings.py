@@ -1,6 +1,5 @@
 """Folders, several files and live streams."""
 
-import csv
 import io
 import subprocess
 import sys
@@ -10,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from commands import column, run
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fastcl.cli import main
 from fastcl.estimators import SequenceClassifier, load
 from fastcl.experiments import run_experiment
 
@@ -31,15 +30,6 @@ def write(path, name, rows=200, seed=0, step=20, **options):
     table = pd.DataFrame(frames(name, rows, seed), columns=["x", "y"])
     table.assign(millis=step * table.index).to_csv(path, index=False, **options)
     return path
-
-
-def run(capsys, command, status=0):
-    assert main(command.split()) == status
-    return capsys.readouterr()
-
-
-def column(text, name):
-    return [row[name] for row in csv.DictReader(io.StringIO(text))]
 
 
 @pytest.fixture
