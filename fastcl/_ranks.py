@@ -24,7 +24,10 @@ class Ranks:
     def add_up(self, tensor: Tensor) -> Tensor:
         """Sums in place. Every rank gets the same bits."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=self._group)
+            dense = tensor.contiguous()  # A collective reads raw memory, and ignores strides.
+            dist.all_reduce(dense, group=self._group)
+            if dense is not tensor:
+                tensor.copy_(dense)
         return tensor
 
     def count(self, own: Count) -> Count:

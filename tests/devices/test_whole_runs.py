@@ -97,7 +97,9 @@ def test_every_method_on_images_under_its_default(device, as_default, tmp_path):
 def test_resume(device, own_file):
     def run(**options):
         methods = ["gim-lmn", "embedding"]
-        return run_experiment(own_file, methods, device=device, **SHORT, **options).runs
+        settings = SHORT | options
+        del settings["gate_features"]  # The paper's gate has none.
+        return run_experiment(own_file, methods, device=device, **settings).runs
 
     def failing(learner, index, *others):
         if index == 1:

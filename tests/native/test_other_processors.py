@@ -47,7 +47,7 @@ def host():
 
 
 def assert_agree(actual, expected):
-    assert len(actual) == len(expected) == 58
+    assert len(actual) == len(expected) == 60
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert theirs.abs().max() > 0.01
         assert_near(ours, theirs, 2e-5 if index < len(actual) / 2 else 1e-12)
