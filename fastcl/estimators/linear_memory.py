@@ -27,7 +27,7 @@ def start_memory(stack: ProgressiveRNN, recipe: TrainingRecipe, length: float) -
     for cell in learning_memories(stack):
         cell.w_hm.mul_(time_step(recipe, length))
         if recipe.memory_start == "identity":
-            nn.init.eye_(cell.w_mm)
+            cell.w_mm.zero_().diagonal().fill_(1)
         elif cell.stable_memory:
             nn.init.orthogonal_(cell.w_mm)
         if cell.scales is not None:

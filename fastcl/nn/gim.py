@@ -297,7 +297,7 @@ class GIM(GrowingModule):
         self.experts.add_task(len(labels))
         if isinstance(cell := self.experts.cells[-1], LMN) and cell.scales is not None:
             with torch.no_grad():
-                nn.init.eye_(cell.w_mm).mul_(_FIRST_GAIN)
+                cell.w_mm.zero_().diagonal().fill_(_FIRST_GAIN)
                 cell.scales[self.experts.input_size : cell.input_size] = _LATERAL_SCALE
                 cell.scales[cell.input_size :] = _FEEDBACK_SCALE
         self.register_buffer(f"classes_{self.task_count - 1}", buffer)
