@@ -30,7 +30,7 @@ y = torch.arange(400) // 100
 x = torch.eye(8)[y] + 0.1 * torch.randn(400, 8) + 1
 
 model = Classifier()
-callback = StrategyCallback(GEM(model, memory_size=50, margin=0.5))
+callback = StrategyCallback(GEM(model, memory_size=50))
 for half in (y < 2, y >= 2):
     trainer = lightning.Trainer(max_epochs=10, callbacks=[callback], barebones=True)
     trainer.fit(model, DataLoader(TensorDataset(x[half], y[half]), 10, shuffle=True))

@@ -15,7 +15,7 @@ tasks = [list(zip(x[half].split(32), y[half].split(32), strict=True)) for half i
 model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4)).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
 scaler = torch.amp.GradScaler(device)
-strategy = GEM(model, memory_size=32, margin=0.5)
+strategy = GEM(model, memory_size=32)
 
 for micro_batches in tasks:
     for _ in range(150):

@@ -13,12 +13,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, TrainingArguments
 
 from fastcl.huggingface import ContinualTrainer
-from fastcl.strategies import EWC, GEM, EmbeddingRegularization, Naive, Replay
+from fastcl.strategies import EWC, GEM, EmbeddingRegularization, GeneratedReplay, Naive, Replay
 
 METHODS = {
     "naive": Naive,
+    "generated": GeneratedReplay,
     "replay": partial(Replay, sample_size=4),
-    "gem": partial(GEM, sample_size=4, margin=0.5),
+    "gem": partial(GEM, sample_size=4),
     "ewc": partial(EWC, strength="auto", fisher="sampled"),
     "embedding": partial(EmbeddingRegularization, sample_size=4),
 }
@@ -34,7 +35,9 @@ if options.pretrained:
     model = AutoModelForCausalLM.from_pretrained(options.pretrained)
     encode = AutoTokenizer.from_pretrained(options.pretrained).encode
 else:
-    config = GPT2Config(vocab_size=256, n_embd=32, n_layer=1, n_head=2)
+    config = GPT2Config(
+        vocab_size=256, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     model, encode = AutoModelForCausalLM.from_config(config), lambda text: list(text.encode())
 if options.lora:
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))

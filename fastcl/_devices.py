@@ -61,3 +61,14 @@ def kept_random_state(
     if not hasattr(getattr(torch, device.type, None), "get_rng_state"):
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng([*(indices or [device.index or 0])], device_type=device.type)
+
+
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """For code that takes no generator. The global ones are restored afterwards."""
+    with kept_random_state(device):
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import logging
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,16 +18,21 @@ try:
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, has_length
 except ImportError as error:
     raise ImportError(
-        "fastcl.huggingface needs transformers and accelerate: pip install 'transformers[torch]'"
+        "fastcl.huggingface needs transformers and accelerate: pip install 'fastcl[huggingface]'"
     ) from error
 
+from fastcl import _trainer_files as files
 from fastcl._devices import Count
 from fastcl._model.batches import Batch, Samples, map_leaves
 from fastcl._model.wrappers import distributed_wrapper, unwrapped
-from fastcl.data.storage import load_tensors, save_tensors
-from fastcl.strategies import Strategy
+from fastcl.strategies import Naive, Strategy
 
-_KIND, _FORMAT = "trainer checkpoint", 1
+_NOTHING_TO_PROTECT = (
+    "%s has seen no earlier task, so this one is plain training. To protect what a pretrained "
+    "model knows, use GeneratedReplay, or make a little general data the first task: see "
+    '"Protecting a pretrained model" in docs/huggingface.md'
+)
+_told: weakref.WeakSet[Strategy] = weakref.WeakSet()
 
 
 class ContinualTrainer(Trainer):
@@ -33,6 +40,7 @@ class ContinualTrainer(Trainer):
 
     It adds the penalty once per optimizer step, calls `before_step` ahead of the clipping, and ends
     the task on the training data. Checkpoints hold the strategy, and logs have its `penalty`.
+    For a subclass of `Trainer`, inherit from both: `class Continual(ContinualTrainer, SFTTrainer)`.
 
     Args:
         strategy: Built on the same model, after any adapter was added.
@@ -63,24 +71,37 @@ class ContinualTrainer(Trainer):
             raise TypeError(f"strategy must be a fastcl strategy, got {type(strategy).__name__}")
         super().__init__(*arguments, **options)
         self.strategy, self._ends_task = strategy, end_task
+        model: Any = self.model
+        if hasattr(model, "get_base_model") and model.get_base_model() is strategy.model:
+            strategy.model = model  # A trainer has added the adapter itself, as TRL's do.
         self._check_supported()
         if self.accelerator.num_processes > 1:
             strategy.process_group = strategy.process_group or dist.group.WORLD
         # `Trainer` leaves the mean over micro-batches to any model that takes keywords, and many
         # ignore that. Their loss would then outweigh the penalty, so we weigh it ourselves.
-        self.model_accepts_loss_kwargs = False
+        self.model_accepts_loss_kwargs &= self._is_loss_scaled
         self._shares: Iterator[Any] = iter(())  # each micro-batch's weight in the loss and penalty
         self._loss_weight: Any = None
         self._penalties: Any = 0  # their sum since the last log
         self._steps = 0
         self.add_callback(_AfterStep(strategy))
 
+    @property
+    def _is_loss_scaled(self) -> bool:
+        """Whether `compute_loss` already gives a micro-batch's share of the step's loss."""
+        return bool(self.compute_loss_func or getattr(self, "loss_is_scaled_for_ga", False))
+
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         self._check_supported()
-        if resume_from_checkpoint is True:  # With none, `Trainer` raises.
-            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
+        run = Path(self.args.output_dir or "")
+        highest = get_last_checkpoint(run) if run.is_dir() else None
+        if resume_from_checkpoint is True and highest:  # With none, `Trainer` raises.
+            resume_from_checkpoint = str(files.latest(run) or highest)
         if resume_from_checkpoint not in (None, False, True):
             self._resume(Path(resume_from_checkpoint))
+        elif highest and self.args.should_save:
+            files.mark_latest(run, "")
+        self._tell_if_unprotected()
         self._penalties, self._steps = 0, 0
         if self.model_wrapped is self.model:  # Else each task would add a layer of autocast.
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
@@ -115,6 +136,8 @@ class ContinualTrainer(Trainer):
         if getattr(distributed_wrapper(model), "static_graph", False):
             raise ValueError("ContinualTrainer needs ddp_static_graph=False")
         model.train()
+        if callable(to_training := getattr(self.optimizer, "train", None)):
+            to_training()  # A schedule-free optimizer has swapped other weights in to evaluate.
         weight, share = next(self._shares)
         with self.accelerator.autocast():
             penalty = share * self.strategy.penalty(self._prepare_inputs(inputs))
@@ -122,8 +145,7 @@ class ContinualTrainer(Trainer):
             self.accelerator.backward(penalty)
         self._penalties = self._penalties + penalty.detach()
 
-        scales_itself = self.compute_loss_func or getattr(self, "loss_is_scaled_for_ga", False)
-        self._loss_weight = None if scales_itself else weight
+        self._loss_weight = None if self._is_loss_scaled else weight
         try:
             loss = super().training_step(model, inputs, *arguments, **options)
         finally:
@@ -144,26 +166,25 @@ class ContinualTrainer(Trainer):
     def _save_checkpoint(
         self, model: nn.Module, trial: Any, *arguments: Any, **options: Any
     ) -> None:
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        folder, args = Path(self._get_output_dir(trial), name), self.args
         # Ours comes first, since `Trainer` ends by deleting older checkpoints.
-        if not self.args.save_only_model:
-            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            folder = Path(self._get_output_dir(trial), name)
-            folder.mkdir(parents=True, exist_ok=True)
-            save_tensors(
-                self._file_in(folder), _KIND, _FORMAT, {"strategy": self.strategy.state_dict()}
-            )
+        if not args.save_only_model:
+            is_uploaded = args.push_to_hub and "checkpoint" in str(args.hub_strategy).lower()
+            files.save_state(folder, args.process_index, self.strategy.state_dict(), is_uploaded)
         super()._save_checkpoint(model, trial, *arguments, **options)
+        if args.should_save:
+            files.mark_latest(folder.parent, name)
 
-    def _file_in(self, folder: Path) -> Path:
-        return folder / f"fastcl-rank{self.args.process_index}.pt"
+    def _tell_if_unprotected(self) -> None:
+        strategy = self.strategy
+        if not (strategy.is_protecting or isinstance(strategy, Naive) or strategy in _told):
+            _told.add(strategy)
+            if self.args.should_log:
+                logging.getLogger(__name__).warning(_NOTHING_TO_PROTECT, type(strategy).__name__)
 
     def _resume(self, folder: Path) -> None:
-        if not self._file_in(folder).is_file():
-            raise ValueError(
-                f"{folder} has no {self._file_in(folder).name}; resume from a checkpoint that "
-                "ContinualTrainer wrote with as many processes, and without save_only_model"
-            )
-        state = load_tensors(self._file_in(folder), _KIND, _FORMAT)["strategy"]
+        state = files.load_state(folder, self.args.process_index)
         if state["tasks_done"] < self.strategy.tasks_done:
             raise ValueError(
                 f"{folder} is from task {state['tasks_done']}, and the strategy is at task "

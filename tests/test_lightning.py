@@ -120,7 +120,7 @@ def test_two_processes_resume_and_equal_one(tmp_path):
 def remembered(model, loader, **options):
     """The inputs in a memory of the whole task."""
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    replay = Replay(model, **getattr(model, "format", {}))
+    replay = Replay(model, chunk_size=256, **getattr(model, "format", {}))
     callbacks = [StrategyCallback(replay)]
     lightning.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **options).fit(model, loader)
     return replay.draw(256).batches()[0]

@@ -4,6 +4,9 @@ from functools import partial
 
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchEncoding
 
@@ -20,8 +23,8 @@ _BERT = partial(
     transformers.BertConfig,
     **_SIZES,
     max_position_embeddings=16,
-    hidden_dropout_prob=0,
-    attention_probs_dropout_prob=0,
+    hidden_dropout_prob=0.0,
+    attention_probs_dropout_prob=0.0,
     num_labels=CLASSES,
     pad_token_id=PAD,
 )
@@ -29,9 +32,9 @@ _GPT2 = partial(
     transformers.GPT2Config,
     **_SIZES,
     n_positions=16,
-    resid_pdrop=0,
-    embd_pdrop=0,
-    attn_pdrop=0,
+    resid_pdrop=0.0,
+    embd_pdrop=0.0,
+    attn_pdrop=0.0,
     num_labels=CLASSES,
     pad_token_id=PAD,
     bos_token_id=0,
@@ -46,7 +49,7 @@ _T5 = partial(
     d_ff=12,
     num_layers=1,
     num_heads=2,
-    dropout_rate=0,
+    dropout_rate=0.0,
     decoder_start_token_id=0,
     pad_token_id=PAD,
 )
@@ -115,3 +118,18 @@ def collate(texts):
 
 def in_batches(texts, size):
     return [collate(texts[start : start + size]) for start in range(0, len(texts), size)]
+
+
+def make_tokenizer(is_chat=False):
+    """For the words a to k, which are the tokens 6 to 16."""
+    words = ["<unk>", "<s>", "</s>", "<pad>", "user", "assistant", *"abcdefghijk"]
+    core = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = WhitespaceSplit()
+    template = (
+        "{% for turn in messages %}{{ turn.role }} {{ turn.content }} </s> {% endfor %}"
+        "{% if add_generation_prompt %}assistant{% endif %}"
+    )
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template if is_chat else None, **special
+    )

@@ -26,6 +26,7 @@ class BatchFormat:
             `"cross_entropy"`, `"inexact_cross_entropy"` if it adds something such as smoothing,
             `"mse"`, `"binary_cross_entropy"` or `"unknown"`.
         label_shift: 1 if each position predicts the next one's label, and else 0.
+        virtual_tokens: The positions that the model puts before its input, as in prompt tuning.
         likelihood: `"categorical"` for softmax logits, `"bernoulli"` for sigmoid logits,
             `"gaussian"` for a regression, or `"unknown"`.
         class_dim: The outputs' dimension of classes, 1 or -1; or `"none"` for one value each.
@@ -42,6 +43,7 @@ class BatchFormat:
     label_shift: int | None = None
     likelihood: str | None = None
     class_dim: int | Literal["none"] | None = None
+    virtual_tokens: int | None = None
 
     def __post_init__(self) -> None:
         dims, parts = self.sample_dims, self.on_cpu
@@ -53,6 +55,8 @@ class BatchFormat:
             raise TypeError(f"on_cpu must be a list of the batch's parts, got {parts!r}")
         if not isinstance(self.harmless_padding, bool | Mapping | None):
             raise TypeError(f"harmless_padding must be a bool, got {self.harmless_padding!r}")
+        if self.virtual_tokens is not None:
+            checked_index("virtual_tokens", self.virtual_tokens, 2**31)
         parts = None if parts is None else tuple(map(_path, parts))
         vars(self).update(sample_dims=dims, on_cpu=parts)
         for name, choices in _CHOICES.items():

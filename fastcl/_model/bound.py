@@ -31,7 +31,13 @@ from fastcl._model.passes import extra_pass, trial_pass
 from fastcl._model.probes.batch_dims import probe_sample_dims
 from fastcl._model.probes.likelihood import checked_likelihood, infer_likelihood
 from fastcl._model.probes.model_loss import probe_model_loss
-from fastcl._model.probes.padding import is_tokenized, lengths_in, padded, probe_padding
+from fastcl._model.probes.padding import (
+    is_tokenized,
+    lengths_in,
+    padded,
+    probe_padding,
+    unpacked_texts,
+)
 from fastcl._model.probes.placement import Parts, probe_placement
 from fastcl._model.probes.trials import Trials
 from fastcl._model.wrappers import distributed_wrapper, unwrapped
@@ -61,7 +67,10 @@ class BoundModel:
         self.fill_in(checked_callable("forward", forward), checked_callable("loss", loss))
         self.declared = BatchFormat()
         self.declare(self.declared if batch_format is None else batch_format)
+        self.steps_begun = 0
+        # What only `Strategy.step` can know, since it alone sees the optimizer.
         self.is_repeating = False  # The optimizer evaluates the same step again.
+        self.step_follows_gradient = False  # It moves the weights straight down their gradient.
         self._warned: set[str] = set()
 
     def bind(self, model: nn.Module) -> None:
@@ -155,8 +164,17 @@ class BoundModel:
             self._record(batch, sample_dims=samples.dims)
         return samples
 
+    def size_of(self, batch: Batch) -> int:
+        """The samples in it, with no probe: a guess, unless its format is known."""
+        if not (structure := structure_of(batch)):
+            return 0
+        dims = self._formats.get(structure, self.declared).sample_dims
+        if isinstance(dims, int):
+            return Samples.of(batch, dims).size
+        return (Samples.along(batch, dims or {}) or Samples.of(batch)).size
+
     def cut_each(self, loader: Iterable[Batch]) -> Iterator[Samples]:
-        return map(self.cut, batches_of(loader))
+        return (self.cut(part) for batch in batches_of(loader) for part in unpacked_texts(batch))
 
     def place(
         self, batch: Batch, stale: Collection[torch.dtype] = (), *, tries_loss: bool = True
@@ -185,14 +203,15 @@ class BoundModel:
         self, groups: list[Samples], limit: int, collate: Collate | None
     ) -> list[Samples]:
         """The samples in order, in as few batches of at most `limit` as they allow."""
-        return in_chunks(groups if collate else self._padded(groups), limit, collate)
+        return in_chunks(groups if collate or limit == 1 else self._padded(groups), limit, collate)
 
     def model_loss(self, batch: Mapping[str, Any]) -> ModelLoss:
         known = self._format_of(batch)
         if known.model_loss is not None and known.label_shift is not None:
-            return ModelLoss(known.model_loss, known.label_shift)
+            return ModelLoss(known.model_loss, known.label_shift, known.virtual_tokens or 0)
         loss = self._probe_model_loss(batch, Trials())
-        self._record(batch, model_loss=loss.formula, label_shift=loss.label_shift)
+        found = {"label_shift": loss.label_shift, "virtual_tokens": loss.virtual_tokens or None}
+        self._record(batch, model_loss=loss.formula, **found)
         return loss
 
     def likelihood(

@@ -1,4 +1,4 @@
-"""Makes gradient checkpointing safe within an extra pass.
+"""Gradient checkpointing within an extra pass.
 
 A checkpointed part runs again during backward, after the pass has put back the model's mode and
 buffers. The reentrant kind also hides its parameters from `autograd.grad`. Torch offers no hook for
@@ -9,11 +9,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch.utils.checkpoint
+from torch import nn
 
 Context = Callable[[], AbstractContextManager[None]]
+_Result = TypeVar("_Result")
 
 _torch: Any = torch.utils.checkpoint
 _reentrant = _torch.CheckpointFunction.apply
@@ -41,6 +44,50 @@ def recomputing_within(context: Context) -> Iterator[None]:
             if not _open:
                 del _torch.CheckpointFunction.apply  # It inherits its own.
                 _torch._checkpoint_without_reentrant_generator = _non_reentrant
+
+
+def recomputed(run: Callable[[], _Result], module: nn.Module) -> _Result:
+    """`run()`, which keeps no activations, and runs again during backward."""
+    if not torch.is_grad_enabled():
+        return run()
+    # Torch replays the autocast and the random state of those devices that it finds in arguments.
+    marks = [torch.empty(0, device=own) for own in {p.device for p in module.parameters()}]
+    return _torch.checkpoint(lambda *_: run(), *marks, use_reentrant=False)
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    """Whether Hugging Face's own switch for it is on."""
+    return any(vars(module).get("gradient_checkpointing") for module in model.modules())
+
+
+def checkpoint_in_eval(modules: list[nn.Module], undo: contextlib.ExitStack) -> None:
+    """Hugging Face's layers checkpoint only in training mode. They now do, until `undo`."""
+    for module in modules:
+        if not vars(module).get("gradient_checkpointing") or module.training:
+            continue
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "use_cache", False):  # A rerun would fill the cache twice.
+            undo.callback(setattr, config, "use_cache", True)
+            config.use_cache = False
+        if any(base.__name__ == "GradientCheckpointingLayer" for base in type(module).__mro__):
+            undo.enter_context(_checkpointed(module))
+
+
+@contextlib.contextmanager
+def _checkpointed(layer: nn.Module) -> Iterator[None]:
+    forward, is_replaced = layer.forward, "forward" in vars(layer)
+    layer.forward = lambda *args, **kwargs: recomputed(partial(forward, *args, **kwargs), layer)
+    try:
+        yield
+    finally:
+        layer.forward = forward
+        if not is_replaced:
+            del layer.forward
+
+
+def outside_checkpoint() -> AbstractContextManager[None]:
+    """For a graph that is used at once. A checkpoint around it would have to rerun for that."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved)
 
 
 def _without_reentry(function: Callable[..., Any], keeps_rng: bool, *inputs: Any) -> Any:

@@ -13,17 +13,23 @@ def in_chunks(groups: Sequence[Samples], limit: int, collate: Collate | None) ->
     """The samples in order, in batches of at most `limit`. `collate` may join unlike groups."""
     if collate is None:
         return [
-            group if group.size <= limit else group.take(slice(i, i + limit))
+            group if group.size <= limit else group.take(part)
             for group in groups
-            for i in range(0, group.size, limit)
+            for part in even_slices(group.size, limit)
         ]
     items = [item for group in groups for item in group.items()]
     chunks = []
-    for chunk in (items[i : i + limit] for i in range(0, len(items), limit)):
+    for chunk in (items[part] for part in even_slices(len(items), limit)):
         batch = collate(chunk)
         samples = Samples.along(batch, groups[0].dims) or Samples.of(batch)
         chunks.append(Samples(batch, samples.dims, len(chunk)))
     return chunks
+
+
+def even_slices(size: int, limit: int) -> list[slice]:
+    """As few as `limit` allows, and alike in length, since BatchNorm needs several samples."""
+    count = -(-size // limit)
+    return [slice(i * size // count, (i + 1) * size // count) for i in range(count)]
 
 
 def join_neighbours(parts: Iterable[Samples]) -> list[Samples]:

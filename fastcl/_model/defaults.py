@@ -20,6 +20,10 @@ def default_forward(model: nn.Module, batch: Batch) -> Any:
         _check_keywords(model, batch)
         raise
     logits, loss = logits_of(output), field_of(output, "loss")
+    if type(output) in (tuple, list) and isinstance(output[0], Tensor):
+        # As Hugging Face's `Trainer` reads it: the loss comes first, if there is one.
+        has_loss = len(output) > 1 and not output[0].ndim
+        logits, loss = (output[1], output[0]) if has_loss else (output[0], None)
     if isinstance(logits, Tensor) and loss is not None:
         # On the logits themselves, the loss would close a cycle through its own graph.
         logits = logits.view_as(logits)

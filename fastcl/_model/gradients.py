@@ -35,6 +35,18 @@ class FlatLayout:
         self._fill(vector, [parameter.grad for parameter in self.parameters])
         return vector
 
+    def weights(self) -> Tensor:
+        """A copy of the parameters' values."""
+        vector = self.empty()
+        self._fill(vector, self.parameters)
+        return vector
+
+    @torch.no_grad()
+    def move_by(self, vector: Tensor) -> None:
+        """Adds `vector` to the parameters' values."""
+        pairs = zip(self.parameters, self._views(vector), strict=True)
+        for_pairs(torch._foreach_add_, ((p, change.to(p.device)) for p, change in pairs))
+
     def fill_with_gradient(self, vector: Tensor, losses: Iterable[Tensor]) -> None:
         """Writes the gradient of the sum of `losses`, holding one graph at a time."""
         is_first = True

@@ -14,6 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 from fastcl._devices import Count, as_count
 from fastcl._model.batches import IGNORED_LABEL, LABELS, Batch, Samples
+from fastcl._model.checkpointing import outside_checkpoint
 from fastcl._model.defaults import check_default_format
 from fastcl._model.outputs import (
     CATEGORICAL,
@@ -189,6 +190,7 @@ class ModelLoss(Loss):
 
     formula: str
     label_shift: int
+    virtual_tokens: int = 0
 
     is_default = may_span_vocabulary = True
 
@@ -209,6 +211,8 @@ class ModelLoss(Loss):
     def targets(self, batch: Batch) -> Tensor:
         """What each position of the logits should predict."""
         labels = batch[LABELS]
+        if self.virtual_tokens:
+            labels = pad(labels, (self.virtual_tokens, 0), value=IGNORED_LABEL)
         return pad(labels[..., 1:], (0, 1), value=IGNORED_LABEL) if self.label_shift else labels
 
     def label_count(self, samples: Samples) -> Count:
@@ -242,7 +246,7 @@ def stand_in(output: Tensor) -> Tensor:
 
 def loss_gradient(loss: Loss, at: Tensor, batch: Batch, create_graph: bool = False) -> Tensor:
     """With 0 for NaN."""
-    with torch.enable_grad(), without_autocast(at.device):
+    with torch.enable_grad(), without_autocast(at.device), outside_checkpoint():
         value = loss(at.requires_grad_().clone(), batch)  # The loss may work in place.
         (grad,) = torch.autograd.grad(value.sum(), at, create_graph=create_graph)
     return grad if create_graph else grad.nan_to_num(0, 0, 0)

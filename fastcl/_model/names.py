@@ -19,6 +19,11 @@ class Names:
         self._covers_outputs = covers_outputs
         self._last: dict[str, Tensor] = {}
 
+    def of(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Those of them that were last seen, by the names that they had then."""
+        wanted = set(map(id, tensors))
+        return {name: tensor for name, tensor in self._last.items() if id(tensor) in wanted}
+
     def follow(self, current: dict[str, Tensor], kept: Sequence[dict[str, Any]]) -> dict[str, str]:
         """Renames the entries of each of `kept` in place, and returns the new name of each old."""
         last, self._last = self._last, current
@@ -30,7 +35,10 @@ class Names:
         }
         protected = {name for values in kept for name in values if name in last}
         for values in kept:
-            values |= {new: values.pop(old) for old, new in moves.items() if old in values}
+            moved = {new: values.pop(old) for old, new in moves.items() if old in values}
+            for name in moves.values():  # What had that name before is no longer in the model.
+                values.pop(name, None)
+            values |= moved
 
         known = {id(tensor) for tensor in last.values()}
         added = [

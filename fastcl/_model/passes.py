@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fastcl._devices import kept_random_state
-from fastcl._model.checkpointing import recomputing_within
+from fastcl._model.checkpointing import checkpoint_in_eval, recomputing_within
 from fastcl._model.parameters import device_of
 from fastcl._model.wrappers import may_be_compiled
 from fastcl._precision import without_autocast
@@ -82,6 +82,8 @@ class _ExtraPass:
             for module in self._modules:
                 if isinstance(module, _WITH_QUIRKS):
                     self._avoid_quirk(module, undo)
+            if torch.is_grad_enabled():
+                checkpoint_in_eval(self._modules, undo)
             # Compiled code would skip our hooks, and recompile for our modes and batch sizes.
             if may_be_compiled() and not torch.compiler.is_compiling():
                 undo.enter_context(torch.compiler.set_stance("force_eager"))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcl._model.adapters import Adapters
 from fastcl._model.names import Names
 from fastcl._model.parameters import ByName, cloned, following
 from fastcl._model.passes import extra_pass
@@ -52,6 +53,22 @@ class Snapshot:
     def state(self, model: nn.Module) -> ByName:
         self._follow(model)
         return cloned(self.tensors)
+
+    def follow_merge(self, adapters: Adapters, model: nn.Module) -> Adapters:
+        """`adapters` acted in the snapshot. Returns those that still must, after any merge."""
+        weights, bases = map(self._names.of, adapters.merged_since(model))
+        if not weights:
+            return adapters
+        copied = [
+            (self.tensors[name], now) for name, now in weights.items() if name in self.tensors
+        ]
+        is_alike = all(torch.equal(kept.to(now), now) for kept, now in copied)
+        if not is_alike or bases.keys() & self.tensors.keys():
+            raise adapters.lost("trained and merged")
+        for name in weights:
+            self.tensors.pop(name, None)
+            self._shared.pop(name, None)
+        return Adapters(model, [])
 
     @torch.no_grad()
     def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:

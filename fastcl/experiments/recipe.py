@@ -162,8 +162,9 @@ class Recipe(TrainingRecipe):
     margin: float = _field(0.5, "The least value of GEM's dual variables.", LABELLED)
     ridge: float = _field(0.0, "What GEM adds to its Gram matrix's diagonal.", LABELLED)
     refresh_every: int = _field(1, "Steps that GEM keeps a gradient.", LABELLED, positive=True)
+    project_step: bool = _field(True, "Project GEM's steps as well as its gradients.", LABELLED)
     fisher_samples: int = _field(256, "Samples in EWC's Fisher.", LABELLED, positive=True)
-    ewc_strength: float = _field(1e4, "The weight of both EWC methods' penalty.", LABELLED)
+    ewc_strength: float = _field(300.0, "The weight of both EWC methods' penalty.", LABELLED)
     ewc_decay: float = _field(
         0.9, "The share of importance that online EWC keeps.", LABELLED, most=1
     )
@@ -201,7 +202,12 @@ _FIELDS = {f.name: f.metadata["setting"] for f in dataclasses.fields(Recipe) if 
 SETTINGS: dict[str, Setting] = dict(_FIELDS)  # Registered methods add their own.
 
 # How a stored experiment ran if it lacks these settings, and so how it goes on.
-BEFORE_THEY_EXISTED = {"scale_on": "all-tasks", "batch_frames": 0, "stable_memory": False}
+BEFORE_THEY_EXISTED = {
+    "scale_on": "all-tasks",
+    "batch_frames": 0,
+    "stable_memory": False,
+    "project_step": False,
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from fastcl.strategies.embedding import EmbeddingRegularization
 from fastcl.strategies.episodic import EpisodicStrategy
 from fastcl.strategies.ewc import EWC
 from fastcl.strategies.gem import GEM
+from fastcl.strategies.generated import GeneratedReplay
 from fastcl.strategies.lwf import LwF
 from fastcl.strategies.naive import Naive
 from fastcl.strategies.online_replay import OnlineReplay
@@ -26,6 +27,7 @@ __all__ = [
     "Draw",
     "EmbeddingRegularization",
     "EpisodicStrategy",
+    "GeneratedReplay",
     "LwF",
     "Naive",
     "OnlineReplay",

@@ -20,16 +20,20 @@ Fill = Callable[[FlatLayout, range, Tensor], None]
 
 
 class Projector:
-    """Projects a model's `.grad` against the gradients of its loss on remembered samples.
+    """Projects a model's `.grad`, then its step, against the gradients on remembered samples.
 
     Those gradients are the rows of one matrix, which is kept between steps: touching fresh memory
     costs more than the projection, and with `refresh_every` a row serves several steps.
     """
 
-    def __init__(self, margin: float = 0.0, ridge: float = 0.0, refresh_every: int = 1) -> None:
+    def __init__(
+        self, margin: float, ridge: float, refresh_every: int, projects_step: bool
+    ) -> None:
         self.margin = checked_non_negative("margin", margin)
         self.ridge = checked_non_negative("ridge", ridge)
         self.refresh_every = checked_count("refresh_every", refresh_every)
+        self.projects_step = projects_step
+        self._start: tuple[FlatLayout, Tensor] | None = None  # the weights before the open step
         self._rows = torch.empty(0, 0, device="cpu")
         self._shapes: list[tuple[str, list[int]]] = []  # of the parameters that a row covers
         self._steps = 0  # since the rows were made
@@ -50,6 +54,26 @@ class Projector:
             rows[~rows.isfinite().all(1)] = 0
             projected = gem_project(grad, rows, margin=self.margin, ridge=self.ridge)
             layout.assign(projected, projected.isfinite().all())
+        if self.projects_step and not (model.step_follows_gradient or model.is_repeating):
+            del grad, projected
+            self._start = layout, layout.weights()
+
+    @outside_inference_mode()
+    def project_step(self) -> None:
+        """Corrects the change of the weights since `project`, so that it opposes no row.
+
+        A weight that the optimizer left alone stays so: it may be masked, or not its to train.
+        """
+        if self._start is None:
+            return
+        (layout, descent), self._start = self._start, None
+        rounding = 4 * torch.finfo(layout.dtype).eps * descent.abs().max()
+        descent -= layout.weights()
+        is_moved = descent != 0
+        rows = self._rows.mul_(is_moved) if self.refresh_every == 1 else self._rows * is_moved
+        change = descent.sub_(gem_project(descent, rows))
+        # Plain SGD strays only by its rounding, and an overflow makes the change NaN.
+        layout.move_by(change.where(change.norm() > rounding, 0))
 
     def state(self) -> dict[str, Any] | None:
         """The rows, if the next step may use them again."""
@@ -59,7 +83,7 @@ class Projector:
 
     def resumed(self, state: Mapping[str, Any] | None) -> "Projector":
         """A projector with the same settings, and the rows of `state`."""
-        projector = Projector(self.margin, self.ridge, self.refresh_every)
+        projector = Projector(self.margin, self.ridge, self.refresh_every, self.projects_step)
         if state is not None:
             projector._rows = state["rows"].clone()
             projector._shapes = list(state["shapes"].items())
@@ -77,7 +101,7 @@ class Projector:
         stride = self.refresh_every if self._steps else 1
         due = range(self._steps % stride, len(self._rows), stride)
         rows = self._rows[due.start :: stride]
-        with model.extra_pass(), without_autocast(layout.device), torch.enable_grad():
+        with torch.enable_grad(), model.extra_pass(), without_autocast(layout.device):
             fill(layout, due, rows)
         if (ranks := model.ranks).size > 1:
             for part in [rows] if stride == 1 else rows:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastcl._checks import checked_integer
+from fastcl._model.adapters import Adapters
 from fastcl._model.bound import BoundModel
 from fastcl._model.names import Names
 from fastcl._model.parameters import ByName, fits_within
@@ -17,7 +18,7 @@ from fastcl._ranks import Ranks
 from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
 from fastcl.strategies._memory.reservoir import Reservoir
 
-STATE_FORMAT = 2  # Format 1 lacks some entries, and is read as it is.
+STATE_FORMAT = 3  # Earlier formats lack some entries, and are read as they are.
 
 
 class Resumable:
@@ -28,6 +29,7 @@ class Resumable:
         self.tasks_done = 0
         self._generator = torch.Generator().manual_seed(seed % 2**64)
         self._names = Names()
+        self._adapters: Adapters | None = None  # those that acted when the last task ended
 
     @property
     def generator(self) -> torch.Generator:
@@ -90,6 +92,7 @@ class Resumable:
             "generator": self._generator.get_state(),
             "shapes": shapes,
             **self._state(),
+            "adapters": self._adapters and self._adapters.names,
         }
         if not _is_built_in(type(self)):
             state["extends"] = _built_in_name(type(self))
@@ -106,6 +109,8 @@ class Resumable:
                 _check_shapes(self.named_parameters(), state["shapes"])
                 generator = torch.Generator().set_state(state["generator"].cpu())
                 tasks_done = checked_integer("tasks_done", state["tasks_done"])
+                names = state["adapters"] if state["format"] > 2 else None
+                adapters = Adapters(self.bound_model.module, names)
                 for name, reservoir in self._reservoirs().items():
                     undo.callback(reservoir.load_state_dict, reservoir.state_dict())
                     reservoir.load_state_dict(state["reservoirs"][name])
@@ -117,7 +122,7 @@ class Resumable:
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
             raise ValueError(f"state is damaged: {error!r}") from error
         self._generator.set_state(generator.get_state())
-        self.tasks_done = tasks_done
+        self.tasks_done, self._adapters = tasks_done, adapters if tasks_done else None
 
     def _reservoirs(self) -> dict[str, Reservoir]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Reservoir)}
@@ -129,7 +134,7 @@ class Resumable:
             return []
         # A built-in method that the class extends saves the private attributes.
         private = ("_",) if overrides(cls, "_state") else ()
-        skipped = {"bound_model", "_names", "_optimizer_check", *self._reservoirs()}
+        skipped = {"bound_model", "_adapters", "_names", "_optimizer_check", *self._reservoirs()}
         attributes = {
             name: value
             for name, value in vars(self).items()

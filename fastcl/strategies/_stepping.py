@@ -2,10 +2,10 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from fastcl._model.bound import BoundModel
 from fastcl._model.passes import outside_inference_mode
@@ -22,6 +22,27 @@ def step_with(optimizer: Optimizer, closure: Callable[[], Tensor]) -> None:
         if "closure" not in str(error).lower():
             raise
     optimizer.step(closure)  # type: ignore[arg-type]
+
+
+def follows_gradient(optimizer: Optimizer, parameters: list[nn.Parameter]) -> bool:
+    """Whether it is plain SGD, at one rate for all the parameters that learn."""
+    groups = optimizer.param_groups
+    if type(optimizer) is not SGD or any(g["momentum"] or g["weight_decay"] for g in groups):
+        return False
+    if any(group["lr"] != groups[0]["lr"] for group in groups[1:]):
+        return False
+    held = {id(parameter) for group in groups for parameter in group["params"]}
+    return all(id(parameter) in held for parameter in parameters if parameter.requires_grad)
+
+
+def accelerated_backward(loss: Tensor, optimizer: Any) -> bool:
+    """For an optimizer that Accelerate prepared. Says whether the gradients are now complete."""
+    state, scaler = optimizer.gradient_state, optimizer.scaler
+    share = loss / state.num_steps
+    (share if scaler is None else scaler.scale(share)).backward()
+    if state.sync_gradients and scaler is not None:
+        scaler.unscale_(optimizer.optimizer)
+    return state.sync_gradients
 
 
 class OptimizerCheck:
@@ -62,10 +83,10 @@ class OncePerStep(Generic[_Value]):
     def get(self, model: BoundModel, make: Callable[[], _Value]) -> _Value:
         if model.is_repeating and self.value is not None:
             return self.value
-        # A loop that leaves out after_step() must not be stuck with one draw, so cleared gradients
-        # and changed weights also start a new step.
+        # A loop that leaves out after_step() must not be stuck with one draw. So before_step(),
+        # cleared gradients and changed weights also start a new step; a fused step shows no change.
         parameters = list(model.module.parameters())
-        version = sum(parameter._version for parameter in parameters)
+        version = model.steps_begun + sum(parameter._version for parameter in parameters)
         is_accumulating = any(parameter.grad is not None for parameter in parameters)
         if self.value is None or version != self._version or not is_accumulating:
             with outside_inference_mode():

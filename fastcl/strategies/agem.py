@@ -21,6 +21,7 @@ class AGEM(PooledStrategy):
         model: The network to protect.
         memory_size: Samples kept per task.
         sample_size: Samples in the random batch.
+        project_step: Also projects the step that the optimizer took, as `GEM` does.
         options: `collate` and `chunk_size`, as for `EpisodicStrategy`, and those of `Strategy`.
 
     Example:
@@ -38,15 +39,22 @@ class AGEM(PooledStrategy):
         model: nn.Module,
         memory_size: int = 256,
         sample_size: int = 256,
+        *,
+        project_step: bool = True,
         **options: Unpack[MemoryOptions],
     ) -> None:
         super().__init__(model, memory_size, **options)
         self.sample_size = checked_count("sample_size", sample_size)
-        self._projector = Projector()
+        self._projector = Projector(0, 0, 1, project_step)
 
     def before_step(self) -> None:
+        super().before_step()
         if self._memories:
             self._projector.project(self.bound_model, 1, self._fill)
+
+    def after_step(self) -> None:
+        super().after_step()
+        self._projector.project_step()
 
     def _fill(self, layout: FlatLayout, _: range, rows: Tensor) -> None:
         drawn = self._draw_from(self._memories, self.sample_size)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastcl._checks import checked_index, checked_integer
 from fastcl._devices import kept_random_state
+from fastcl._model.adapters import Adapters
 from fastcl._model.batch_format import BatchFormat
 from fastcl._model.batches import Batch, Forward
 from fastcl._model.bound import BoundModel
@@ -17,7 +18,12 @@ from fastcl._model.passes import outside_inference_mode
 from fastcl._model.wrappers import check_supported
 from fastcl._precision import without_autocast
 from fastcl.strategies._state import Resumable, overrides
-from fastcl.strategies._stepping import OptimizerCheck, step_with
+from fastcl.strategies._stepping import (
+    OptimizerCheck,
+    accelerated_backward,
+    follows_gradient,
+    step_with,
+)
 
 
 class Options(TypedDict, total=False):
@@ -61,9 +67,8 @@ class Strategy(Resumable):
         torch.Size([])
     """
 
-    is_penalty_over_batch = (
-        False  # If so, a trainer weighs it by the batch's labels, like the loss.
-    )
+    # If so, a trainer weighs it by the batch's labels, like the loss.
+    is_penalty_over_batch = False
 
     def __init__(
         self,
@@ -83,7 +88,7 @@ class Strategy(Resumable):
         if batch_dim is not None:
             self.batch_format = BatchFormat(sample_dims=checked_index("batch_dim", batch_dim, 8))
         self._optimizer_check = OptimizerCheck(self.bound_model.module)
-        self._has_seen_targets = False
+        self._has_seen_targets = self._is_accumulating = False
 
     @property
     def model(self) -> nn.Module:
@@ -117,6 +122,11 @@ class Strategy(Resumable):
         """The optimizer steps that `step` takes."""
         return 1
 
+    @property
+    def is_protecting(self) -> bool:
+        """Whether it knows anything to hold on to. Most methods do only once a task has ended."""
+        return self.tasks_done > 0
+
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         """One optimizer step on `batch`. Returns the loss with its penalty, detached."""
         if getattr(self.penalty, "__func__", None) is Strategy.penalty:  # Adding zero takes time.
@@ -129,6 +139,7 @@ class Strategy(Resumable):
 
     def before_step(self) -> None:
         """Call when the gradients are complete and unscaled, before clipping them. Collective."""
+        self.bound_model.steps_begun += 1
 
     def after_step(self) -> None:
         """Call after the optimizer's step."""
@@ -154,6 +165,7 @@ class Strategy(Resumable):
             self._generator.set_state(generator_state)
             raise
         self.tasks_done += 1
+        self._adapters = Adapters(self.bound_model.module)
 
     def remember_task(self, loader: Iterable[Batch]) -> None:
         """Keeps what the method needs of a finished task.
@@ -183,6 +195,12 @@ class Strategy(Resumable):
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         """A built-in method's `remember_task`. It changes nothing until it can no longer fail."""
 
+    def _protected_parameters(self) -> dict[str, Tensor]:
+        """`named_parameters`, for a method that keeps an importance for each."""
+        if self._adapters is not None:
+            self._adapters.require_unchanged(self.bound_model.module, type(self).__name__)
+        return self.named_parameters()
+
     def _remember(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         if not overrides(type(self), "remember_task"):
             self._consolidate(loader, generator)
@@ -198,25 +216,36 @@ class Strategy(Resumable):
             raise
 
     def _optimize(self, loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> Tensor:
-        parameters = list(self.bound_model.module.parameters())
+        bound, parameters = self.bound_model, list(self.bound_model.module.parameters())
 
-        def evaluate() -> Tensor:
-            loss = loss_of()
+        def clear() -> None:
             optimizer.zero_grad()
             for parameter in parameters:  # The optimizer may hold only some of them.
                 if parameter.grad is not None:
                     parameter.grad = None
-            loss.backward()
-            self.before_step()
+
+        def evaluate() -> Tensor:
+            loss = loss_of()
+            if not self._is_accumulating:
+                clear()
+            if hasattr(optimizer, "gradient_state"):
+                self._is_accumulating = not accelerated_backward(loss, optimizer)
+            else:
+                loss.backward()
+            if not self._is_accumulating:
+                self.before_step()
             return loss.detach()
 
-        loss = evaluate()
-        self._optimizer_check.check(self.bound_model.module, parameters, optimizer)
         try:
-            self.bound_model.is_repeating = True
+            bound.step_follows_gradient = follows_gradient(optimizer, parameters)
+            loss = evaluate()
+            if self._is_accumulating:
+                return loss
+            self._optimizer_check.check(bound.module, parameters, optimizer)
+            bound.is_repeating = True
             step_with(optimizer, evaluate)
         finally:
-            self.bound_model.is_repeating = False
+            bound.is_repeating = bound.step_follows_gradient = False
         self.after_step()
         return loss
 

@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any, Unpack
 
+import torch
 from torch import Tensor, nn
 
 from fastcl.strategies._memory.reservoir import Reservoir
 from fastcl.strategies.base import Options, Strategy
+
+_LOGITS_PER_TOKEN = 64
 
 
 class DERPlusPlus(Strategy):
@@ -44,7 +47,7 @@ class DERPlusPlus(Strategy):
         beta: float = 0.5,
         *,
         collate: Callable[[list[Any]], Any] | None = None,
-        chunk_size: int = 256,
+        chunk_size: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(model, **options)
@@ -54,8 +57,12 @@ class DERPlusPlus(Strategy):
             raise ValueError(f"alpha and beta must be finite and at least 0, got {alpha}, {beta}")
         self.sample_size, self.alpha, self.beta = sample_size, alpha, beta
         self.memory = Reservoir(
-            self, capacity, annotate=self.scored_outputs, collate=collate, chunk_size=chunk_size
+            self, capacity, annotate=self.logits_to_keep, collate=collate, chunk_size=chunk_size
         )
+
+    @property
+    def is_protecting(self) -> bool:
+        return len(self.memory) > 0
 
     def penalty(self, batch: Any) -> Tensor:
         self.memory.offer(batch)
@@ -73,7 +80,23 @@ class DERPlusPlus(Strategy):
     def drift(self, batch: Any, stored: Any) -> Tensor:
         """The mean squared error, over the logits that a sample had then and has now."""
         current = self.scored_outputs(batch)
+        if stored.ndim > current.ndim:
+            stored, classes = stored[tuple(map(slice, current.shape[:-1]))].unbind(-1)
+            current = current[tuple(map(slice, stored.shape[:-1]))]
+            current = current.gather(-1, classes.nan_to_num().long())
         shared = tuple(map(slice, map(min, current.shape, stored.shape)))
         errors = (current[shared] - stored[shared].to(current)).reshape(len(current), -1)
         counts = errors.isfinite()
         return (errors.where(counts, 0).square().sum(1) / counts.sum(1).clamp(min=1)).mean()
+
+    def logits_to_keep(self, batch: Any) -> Tensor:
+        """All of them, or of a vocabulary each token's largest, beside their classes."""
+        logits, known = self.scored_outputs(batch), self.batch_format
+        is_on_tokens = logits.ndim > 2 and (known.likelihood, known.class_dim) == (
+            "categorical",
+            -1,
+        )
+        if not is_on_tokens or logits.shape[-1] <= 2 * _LOGITS_PER_TOKEN:
+            return logits
+        classes = logits.nan_to_num(-math.inf).topk(_LOGITS_PER_TOKEN).indices
+        return torch.stack([logits.gather(-1, classes), classes.to(logits.dtype)], -1)

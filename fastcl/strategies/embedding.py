@@ -21,6 +21,7 @@ from fastcl._model.parameters import cloned, trainable
 from fastcl._model.probes.padding import is_tokenized
 from fastcl._model.snapshot import Snapshot
 from fastcl.strategies._memory.draw import as_penalty
+from fastcl.strategies._memory.pieces import piecewise
 from fastcl.strategies._memory.task import TaskMemory
 from fastcl.strategies._stepping import OncePerStep
 from fastcl.strategies.episodic import EpisodicStrategy, MemoryOptions
@@ -170,6 +171,7 @@ class EmbeddingRegularization(EpisodicStrategy):
         return self.strength * as_penalty(total, self.bound_model)
 
     def before_step(self) -> None:
+        super().before_step()
         if self.bound_model.ranks.size > 1 and self._step.value is not None:
             self._reweight(self._step.value)
 
@@ -230,9 +232,11 @@ class EmbeddingRegularization(EpisodicStrategy):
             targets.weights[draw.positions] = torch.where(new.isfinite(), new, before)
 
     def _embed(self, chunks: list[Samples]) -> list[Tensor]:
+        def embed_chunk(index: int) -> Tensor:
+            return embed(self.bound_model, self.layer, self._placed(chunks[index]))
+
         with self.bound_model.extra_pass():
-            batches = map(self._placed, chunks)
-            return [embed(self.bound_model, self.layer, batch) for batch in batches]
+            return list(piecewise(embed_chunk, len(chunks), self.bound_model.module))
 
     def _distances(self, chunks: list[Samples], stored: list[Tensor]) -> Tensor:
         distances, start = [], 0

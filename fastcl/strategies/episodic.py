@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastcl._checks import checked_callable, checked_count, checked_index
 from fastcl._model.batches import Batch, Collate, Samples
@@ -13,6 +13,7 @@ from fastcl._model.chunks import join_neighbours
 from fastcl._model.parameters import dtype_of
 from fastcl.strategies._memory.draw import Draw, warn_if_scattered
 from fastcl.strategies._memory.packing import FLOATS_BY_NAME, dtype_names
+from fastcl.strategies._memory.pieces import ChunkSize, measured
 from fastcl.strategies._memory.task import TaskMemory, distinct_positions
 from fastcl.strategies._stepping import OncePerStep
 from fastcl.strategies.base import Options, Strategy
@@ -22,7 +23,7 @@ class MemoryOptions(Options, total=False):
     """The keyword arguments that every strategy with a memory accepts."""
 
     collate: Collate | None
-    chunk_size: int
+    chunk_size: int | None
 
 
 class EpisodicStrategy(Strategy):
@@ -35,7 +36,8 @@ class EpisodicStrategy(Strategy):
         memory_size: Samples kept per task, over all ranks.
         collate: Makes one batch from a list of samples, as for a `DataLoader`. Without it,
             samples of unlike shape go through the model in separate batches.
-        chunk_size: The most samples that go through the model at once.
+        chunk_size: The most samples that go through the model at once; by default as many as in
+            a training batch.
         options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
     Example:
@@ -53,12 +55,12 @@ class EpisodicStrategy(Strategy):
         memory_size: int,
         *,
         collate: Collate | None = None,
-        chunk_size: int = 256,
+        chunk_size: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(model, **options)
         self.memory_size = checked_count("memory_size", memory_size)
-        self.chunk_size = checked_count("chunk_size", chunk_size)
+        self._chunk_size = ChunkSize(chunk_size)
         self._given_collate = checked_callable("collate", collate)
         self._memories: list[TaskMemory] = []
         self._counts: list[int] = []
@@ -69,6 +71,18 @@ class EpisodicStrategy(Strategy):
     def memory_counts(self) -> list[int]:
         """How many samples are kept of each finished task, over all ranks."""
         return list(self._counts)
+
+    @property
+    def chunk_size(self) -> int:
+        return self._chunk_size.value
+
+    def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
+        self._see(batch)  # A subclass's penalty may not.
+        return super().step(batch, optimizer)
+
+    def penalty(self, batch: Batch) -> Tensor:
+        self._see(batch)
+        return super().penalty(batch)
 
     def draw(self, count: int, task: int | None = None) -> Draw:
         """Up to `count` different samples of one finished task, or by default of them all.
@@ -85,6 +99,9 @@ class EpisodicStrategy(Strategy):
     def after_step(self) -> None:
         self._draws.clear()
 
+    def _see(self, batch: Batch) -> None:
+        self._chunk_size.see_batch(self.bound_model.size_of(batch))
+
     def _memory_of(self, task: int) -> TaskMemory:
         return self._memories[checked_index("task", task, len(self._memories))]
 
@@ -93,13 +110,17 @@ class EpisodicStrategy(Strategy):
         return self._given_collate or self.bound_model.collate
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        memory = TaskMemory.sample(
-            self.bound_model.cut_each(loader), self.memory_size, generator, self.bound_model.ranks
-        )
-        # A bad collate fails here, before anything is kept.
-        chunks = self.bound_model.ranks.together(lambda: self._in_chunks(memory.groups))
-        warn_if_scattered(self.bound_model, chunks, self.chunk_size)
-        self._add_memory(memory)
+        sizes: list[int] = []
+        batches = measured(self.bound_model.cut_each(loader), sizes)
+        memory = TaskMemory.sample(batches, self.memory_size, generator, self.bound_model.ranks)
+        before, self._chunk_size = self._chunk_size, self._chunk_size.after_task(sizes)
+        try:  # A bad collate fails here, before anything is kept.
+            chunks = self.bound_model.ranks.together(lambda: self._in_chunks(memory.groups))
+            warn_if_scattered(self.bound_model, chunks, self.chunk_size)
+            self._add_memory(memory)
+        except BaseException:
+            self._chunk_size = before
+            raise
         self._counts.append(memory.size)
         if (dtype := dtype_of(self.bound_model.module)) is not None:
             self._dtypes.add(dtype)
@@ -112,7 +133,10 @@ class EpisodicStrategy(Strategy):
         self._draws.clear()
 
     def _in_chunks(self, groups: list[Samples]) -> list[Samples]:
-        return self.bound_model.in_chunks(groups, self.chunk_size, self._collate)
+        return self.bound_model.in_chunks(groups, self._pass_size(), self._collate)
+
+    def _pass_size(self) -> int:
+        return self.chunk_size
 
     def _draw_from(self, memories: list[TaskMemory], count: int) -> Draw:
         positions = distinct_positions(sum(m.size for m in memories), count, self._generator)
@@ -133,13 +157,15 @@ class EpisodicStrategy(Strategy):
             "memories": [memory.state() for memory in self._memories],
             "counts": self.memory_counts,
             "dtypes": dtype_names(self._dtypes),
+            "batch_sizes": self._chunk_size.state(),
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         counts = [checked_count("counts", count) for count in state["counts"]]
         dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
+        chunk_size = self._chunk_size.resumed(state["batch_sizes"] if state["format"] > 2 else None)
         self._set_memories([TaskMemory.from_state(memory) for memory in state["memories"]])
-        self._counts = counts
+        self._counts, self._chunk_size = counts, chunk_size
         self._dtypes.clear()  # In place, since lasting draws share this set.
         self._dtypes.update(dtypes)
 

@@ -17,6 +17,7 @@ from fastcl._model.parameters import ByName, cloned, copy_of
 from fastcl.strategies._fisher.objectives import MOST_PASSES, model_labels, true_labels
 from fastcl.strategies._fisher.progress import Progress
 from fastcl.strategies._fisher.total import MakeObjectives, sum_squared_gradients
+from fastcl.strategies._memory.pieces import measured
 from fastcl.strategies._memory.task import TaskMemory
 from fastcl.strategies._quadratic import QuadraticPenalty
 from fastcl.strategies.base import Options, Strategy
@@ -24,7 +25,7 @@ from fastcl.strategies.base import Options, Strategy
 ESTIMATES = ("exact", "empirical", "predicted", "sampled")
 # Under strength="auto". The mean was chosen on validation data. The limit keeps SGD stable at any
 # rate below 1, which the few largest entries of a Fisher would not.
-_MEAN_IMPORTANCE, _MOST_IMPORTANCE = 0.3, 1.0
+_MEAN_IMPORTANCE, _MOST_IMPORTANCE = 0.03, 1.0
 
 
 class EWC(Strategy):
@@ -38,7 +39,7 @@ class EWC(Strategy):
         model: The network to protect.
         strength: Weight of the penalty. A good one can lie anywhere from 1 to a million, since the
             size of F depends on the model and on how sure it is. `"auto"` instead scales each
-            task's F to a mean of 0.3, and holds every importance to at most 1.
+            task's F to a mean of 0.03, and holds every importance to at most 1.
         fisher: Which label's likelihood. `"exact"` averages over all under the model, at one
             backward pass per output; `"predicted"` takes the likeliest and `"sampled"` draws one.
             `"empirical"` takes the true label through `loss`, so it suits any output.
@@ -98,12 +99,12 @@ class EWC(Strategy):
         if not self.strength:
             return zero
         half = 0.5 if isinstance(self.strength, str) else self.strength / 2
-        return self._quadratic.value(self.named_parameters(), half, zero + half * self._constant)
+        return self._quadratic.value(
+            self._protected_parameters(), half, zero + half * self._constant
+        )
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        old = list(
-            self._quadratic.terms(self.named_parameters())
-        )  # A shrunken parameter fails early.
+        old = list(self._quadratic.terms(self._protected_parameters()))  # Any refusal comes early.
         importance, parameters = self._fisher(loader, generator), self.named_parameters()
         if self.strength == "auto":
             _normalise(importance)
@@ -153,13 +154,8 @@ class EWC(Strategy):
         self, batches: Iterator[Samples], count: int, generator: torch.Generator
     ) -> list[Samples]:
         """In batches no larger than the loader's, which are known to fit."""
-        sizes = {1}
-
-        def measured(samples: Samples) -> Samples:
-            sizes.add(samples.size)
-            return samples
-
-        sample = TaskMemory.sample(map(measured, batches), count, generator, self.bound_model.ranks)
+        sizes, ranks = [1], self.bound_model.ranks
+        sample = TaskMemory.sample(measured(batches, sizes), count, generator, ranks)
         return self.bound_model.in_chunks(sample.groups, max(sizes), None)
 
     def _objectives(

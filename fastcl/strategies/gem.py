@@ -1,5 +1,6 @@
 """Gradient Episodic Memory (Lopez-Paz and Ranzato, 2017)."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -19,27 +20,27 @@ _TASKS_AT_ONCE = 12
 
 
 class GEM(EpisodicStrategy):
-    """Projects each gradient so that, to first order, no past task's memory loss rises.
-
-    That guarantee holds for plain SGD. Momentum and Adam step in another direction.
+    """Projects each gradient and each step, so that to first order no task's memory loss rises.
 
     From "Gradient Episodic Memory for Continual Learning" (Lopez-Paz and Ranzato, 2017).
 
     Args:
         model: The network to protect.
         memory_size: Samples kept per task.
-        margin, ridge: See `fastcl.ops.gem_project`. The defaults give the exact projection; the
-            paper's runs use 0.5 and 1e-3.
+        margin, ridge: See `fastcl.ops.gem_project`. A margin also pushes the memory's loss down,
+            and 0 gives the exact projection. The paper's runs use 0.5 and 1e-3.
         sample_size: Takes each task's gradient on this many random samples of its memory, not on
             all. That makes a large memory affordable, and the guarantee approximate.
         refresh_every: Recomputes each task's gradient only every so many steps, the tasks taking
             turns. That also makes the guarantee approximate.
+        project_step: Also projects the step that the optimizer took, as momentum and Adam leave the
+            gradient's direction. The paper does not.
         options: `collate` and `chunk_size`, as for `EpisodicStrategy`, and those of `Strategy`.
 
     Example:
         >>> import torch
         >>> model, batch = torch.nn.Linear(4, 3), (torch.randn(8, 4), torch.arange(8) % 3)
-        >>> strategy = GEM(model, memory_size=5, margin=0.5)
+        >>> strategy = GEM(model, memory_size=5)
         >>> loss = strategy.step(batch, torch.optim.SGD(model.parameters(), lr=0.1))
         >>> strategy.end_task([batch])
         >>> strategy.memory_counts
@@ -50,24 +51,41 @@ class GEM(EpisodicStrategy):
         self,
         model: nn.Module,
         memory_size: int = 256,
-        margin: float = 0.0,
+        margin: float = 0.5,
         ridge: float = 0.0,
         sample_size: int | None = None,
         refresh_every: int = 1,
+        *,
+        project_step: bool = True,
         **options: Unpack[MemoryOptions],
     ) -> None:
         super().__init__(model, memory_size, **options)
-        self._projector = Projector(margin, ridge, refresh_every)
+        self._projector = Projector(margin, ridge, refresh_every, project_step)
         self.sample_size = count_or_none("sample_size", sample_size)
         self._whole: dict[TaskMemory, Draw] = {}
+        self._whole_size = 0  # of a pass in those draws
         self._is_perceptron: bool | None = None  # found out anew for each task
         self._joined: dict[range, Samples] = {}
 
     def before_step(self) -> None:
+        super().before_step()
         if self._memories:
             self._projector.project(self.bound_model, len(self._memories), self._fill)
 
+    def after_step(self) -> None:
+        super().after_step()
+        self._projector.project_step()
+
+    def _pass_size(self) -> int:
+        """A perceptron's activations are small beside the gradients that GEM holds."""
+        return self.memory_size if self._is_perceptron else self.chunk_size
+
     def _fill(self, layout: FlatLayout, tasks: range, rows: Tensor) -> None:
+        # Any other model must never see a larger batch, or one that mixes tasks.
+        if self._is_perceptron is None:
+            self._is_perceptron = self._shows_perceptron(layout)
+        if self._whole_size != self._pass_size():
+            self._whole, self._whole_size = {}, self._pass_size()
         references = [
             self._draw_from([self._memories[task]], self.sample_size)
             if self.sample_size
@@ -80,6 +98,13 @@ class GEM(EpisodicStrategy):
                 for row, reference in zip(rows[part], references[part], strict=True):
                     reference.write_gradient(layout, row)
 
+    def _shows_perceptron(self, layout: FlatLayout) -> bool:
+        is_limited = (self._chunk_size.given or math.inf) < (self.sample_size or self.memory_size)
+        if is_limited or not self.bound_model.loss.is_default:
+            return False
+        first = self._in_chunks(self._memories[0].groups)[:1]
+        return _are_alike(first) and self._layers(layout, first[0])[2] is not None
+
     def _all_of(self, memory: TaskMemory) -> Draw:
         if memory not in self._whole:
             self._whole[memory] = Draw(
@@ -91,28 +116,26 @@ class GEM(EpisodicStrategy):
         self, layout: FlatLayout, tasks: range, references: list[Draw], rows: Tensor
     ) -> bool:
         """Takes one pass for all rows if the model is a plain perceptron, and says if it did."""
-        if self._is_perceptron is False or not self.bound_model.loss.is_default or len(rows) < 2:
+        if not self._is_perceptron or len(rows) < 2:
             return False
         chunks = [chunk for draw in references for chunk in draw.chunks]
         if any(len(draw.chunks) != 1 for draw in references) or not _are_alike(chunks):
             return False
-
-        def run(samples: Samples) -> tuple[Any, Tensor, list[Layer] | None]:
-            batch = self._placed(samples).batch
-            logits = self.bound_model.run(batch)
-            layers = layers_behind(logits, batch[0], layout)
-            self._is_perceptron = layers is not None
-            return logits, batch[-1], layers
-
-        # Any other model must never see a larger batch, or one that mixes tasks.
-        if self._is_perceptron is None and run(chunks[0])[2] is None:
-            return False
-        logits, y, layers = run(self._join(tasks, chunks))
+        logits, y, layers = self._layers(layout, self._join(tasks, chunks))
+        self._is_perceptron = layers is not None
         if layers is not None:
             zero = logits.new_zeros(())
             counts = torch.stack([zero + draw.total_count for draw in references])
             fill_rows(rows, layout, layers, logits, y, 1 / counts.clamp(min=1))
         return layers is not None
+
+    def _layers(
+        self, layout: FlatLayout, samples: Samples
+    ) -> tuple[Any, Tensor, list[Layer] | None]:
+        """With the logits and the labels."""
+        batch = self._placed(samples).batch
+        logits = self.bound_model.run(batch)
+        return logits, batch[-1], layers_behind(logits, batch[0], layout)
 
     def _join(self, tasks: range, chunks: list[Samples]) -> Samples:
         """Exact GEM joins the same samples at every step, so it keeps them joined."""
@@ -123,8 +146,7 @@ class GEM(EpisodicStrategy):
         return self._joined[tasks]
 
     def _set_memories(self, memories: list[TaskMemory]) -> None:
-        self._whole = {memory: self._whole[memory] for memory in memories if memory in self._whole}
-        self._is_perceptron, self._joined = None, {}
+        self._is_perceptron, self._whole, self._joined = None, {}, {}
         super()._set_memories(memories)
 
     def _state(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from fastcl._checks import (
     checked_positive,
     count_or_none,
 )
+from fastcl._model.adapters import Adapters
 from fastcl._model.batch_format import BatchFormat
 from fastcl._model.batches import Batch, Samples, batches_of, require_samples
 from fastcl._model.losses import CrossEntropy
@@ -85,7 +86,8 @@ class LwF(Strategy):
     def penalty(self, batch: Batch) -> Tensor:
         if not self.tasks_done or not self.strength:
             return super().penalty(batch)
-        teacher = self._teacher.run(self.bound_model.module, lambda: self._logits(batch))
+        with self._teacher_adapters().acting(module := self.bound_model.module):
+            teacher = self._teacher.run(module, lambda: self._logits(batch))
         with self.bound_model.extra_pass():
             student = self._logits(batch)
             # After a state of format 1 or an empty shard, it is inferred from the batch at hand.
@@ -101,6 +103,11 @@ class LwF(Strategy):
             return self.strength * self._divergences(likelihood, *rows).mean()
         divergences = self._divergences(likelihood, *(logits.where(counted, 0) for logits in rows))
         return self.strength * divergences.sum() / counted.sum().clamp(min=1)
+
+    def _teacher_adapters(self) -> Adapters:
+        module = self.bound_model.module
+        self._adapters = self._teacher.follow_merge(self._adapters or Adapters(module), module)
+        return self._adapters
 
     def _divergences(self, likelihood: Likelihood, teacher: Tensor, student: Tensor) -> Tensor:
         """One for each position."""
@@ -165,6 +172,8 @@ class LwF(Strategy):
         return None, 0
 
     def _state(self) -> dict[str, Any]:
+        if self.tasks_done:
+            self._teacher_adapters()
         stored = self._likelihood and [self._likelihood.kind, self._likelihood.dim]
         return {
             "teacher": self._teacher.state(self.bound_model.module),

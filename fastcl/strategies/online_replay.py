@@ -39,7 +39,7 @@ class OnlineReplay(Strategy):
         sample_size: int = 32,
         *,
         collate: Callable[[list[Any]], Any] | None = None,
-        chunk_size: int = 256,
+        chunk_size: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(model, **options)
@@ -47,6 +47,10 @@ class OnlineReplay(Strategy):
             raise ValueError(f"sample_size must be at least 1, got {sample_size}")
         self.sample_size = sample_size
         self.memory = Reservoir(self, capacity, collate=collate, chunk_size=chunk_size)
+
+    @property
+    def is_protecting(self) -> bool:
+        return len(self.memory) > 0
 
     def penalty(self, batch: Any) -> Tensor:
         self.memory.offer(batch)

@@ -41,4 +41,5 @@ class Replay(PooledStrategy):
         self.sample_size = checked_count("sample_size", sample_size)
 
     def penalty(self, batch: Batch) -> Tensor:
-        return self.draw(self.sample_size).mean_loss() if self._memories else super().penalty(batch)
+        zero = super().penalty(batch)
+        return self.draw(self.sample_size).mean_loss() if self._memories else zero

@@ -68,11 +68,13 @@ class SI(Strategy):
 
     @torch.no_grad()
     def penalty(self, batch: Batch) -> Tensor:
-        return self._quadratic.value(self.named_parameters(), self.strength, super().penalty(batch))
+        parameters = self._protected_parameters()
+        return self._quadratic.value(parameters, self.strength, super().penalty(batch))
 
     @torch.no_grad()
     def before_step(self) -> None:
-        parameters = self.named_parameters()
+        super().before_step()
+        parameters = self._protected_parameters()
         require_gradients(parameters.values())
         penalised = list(self._quadratic.terms(parameters)) if self.strength else []
         if not self.bound_model.is_repeating:
@@ -120,17 +122,16 @@ class SI(Strategy):
     @torch.no_grad()
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         self.after_step()
+        parameters = self._protected_parameters()
         if not self._path:
             message = (
                 "SI saw no step of this task, and cannot protect it; train with step(), or call "
                 "before_step() and after_step() around the optimizer's own"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        importance = {
-            name: old for name, _, old, _ in self._quadratic.terms(self.named_parameters())
-        }
+        importance = {name: old for name, _, old, _ in self._quadratic.terms(parameters)}
         ends = {}
-        for name, parameter in self.named_parameters().items():
+        for name, parameter in parameters.items():
             if name in importance or name in self._start:
                 ends[name] = copy_of(parameter)
             if name in self._path:

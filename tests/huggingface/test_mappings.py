@@ -42,7 +42,7 @@ def test_defaults_equal_the_lambdas_on_a_causal_model(name):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_ragged_memory_is_one_pass_with_the_models_own_loss(kind):
     model, texts = make_model(kind), make_texts(kind, 0)
-    replay = Replay(model, sample_size=16)
+    replay = Replay(model, sample_size=16, chunk_size=16)
     replay.end_task(in_batches(texts, 2))
     replay.penalty(None)
     replay.after_step()

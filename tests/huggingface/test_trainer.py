@@ -4,17 +4,20 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from accelerate import Accelerator
 from helpers import run_python
+from huggingface_hub.utils import filter_repo_objects
 from strategy_cases import ONLINE, STRATEGIES
 from torch.utils.data import IterableDataset, SequentialSampler
 from transformer_cases import collate, in_batches, make_model, make_texts
 from transformers import TrainerCallback, TrainingArguments
 
 from fastcl.huggingface import ContinualTrainer
-from fastcl.strategies import EWC, GEM, Naive, Replay
+from fastcl.strategies import EWC, GEM, GeneratedReplay, Naive, Replay
 
 NAMES = [name for name in STRATEGIES if "two-step" not in name]
 EXACT_FISHER = "ewc exact", "online ewc"  # One backward pass per token and word is slow.
@@ -245,6 +248,102 @@ def test_refuses_a_checkpoint_of_an_earlier_task_or_of_another_trainer(tmp_path)
     next(tmp_path.rglob("fastcl-rank0.pt")).unlink()
     with pytest.raises(ValueError, match=r"has no fastcl-rank0\.pt"):
         make_trainer(strategy, second, tmp_path).train(resume_from_checkpoint=True)
+
+
+def test_one_folder_serves_every_task(tmp_path):
+    """The first task's checkpoints have higher steps than the second's."""
+    first, second = tasks_of("classifier")
+    saving = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 2}
+    unbroken, broken, resumed = (build("replay", "classifier") for _ in range(3))
+    by_trainer(unbroken, [first, second], tmp_path / "apart", **saving)
+    by_trainer(broken, [first], tmp_path, **saving)
+    trainer = make_trainer(broken, second, tmp_path, **saving)
+    trainer.add_callback(Stop())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    make_trainer(resumed, second, tmp_path, **saving).train(resume_from_checkpoint=True)
+    assert (resumed.tasks_done, distance(resumed.model, unbroken.model)) == (2, 0)
+
+    by_trainer(resumed, [first], tmp_path)
+    with pytest.raises(ValueError, match="wrote no checkpoint, and those there are from before"):
+        make_trainer(resumed, first, tmp_path).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("hub_strategy", ["checkpoint", "all_checkpoints", "every_save"])
+def test_the_hub_gets_no_state_of_a_strategy(hub_strategy, tmp_path, monkeypatch):
+    uploaded = set()
+
+    def upload_folder(folder_path, ignore_patterns=None, **_):
+        names = [str(own.relative_to(folder_path)) for own in Path(folder_path).rglob("*.*")]
+        uploaded.update(filter_repo_objects(names, ignore_patterns=ignore_patterns))
+        return mock.Mock()
+
+    monkeypatch.setattr(
+        "transformers.trainer.hf_api", lambda: mock.Mock(upload_folder=upload_folder)
+    )
+    first, second = tasks_of("classifier")
+    saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+    strategy, resumed = build("replay", "classifier"), build("replay", "classifier")
+    by_trainer(strategy, [first], tmp_path, **saving)
+    pushing = saving | {"push_to_hub": True, "hub_strategy": hub_strategy}
+    by_trainer(strategy, [second], tmp_path, **pushing)
+    assert ("optimizer.pt" in uploaded) == (hub_strategy != "every_save")
+    assert not [name for name in uploaded if "fastcl" in name]
+    assert len(list(tmp_path.rglob("fastcl-rank0.pt"))) == 1
+    make_trainer(resumed, second, tmp_path, **pushing).train(resume_from_checkpoint=True)
+    assert resumed.memory_counts == [24, 24]
+
+
+def test_says_once_that_a_first_task_protects_nothing(tmp_path, caplog):
+    texts, gem = make_texts("causal", 0, 8), build("gem", "causal")
+    for _ in range(2):
+        make_trainer(gem, texts, tmp_path, partial(InOrder, end_task=False)).train()
+    protected = build("lwf", "causal")
+    protected.end_task(in_batches(texts, 4))
+    generated = GeneratedReplay(make_model("causal"), memory_size=4)
+    for strategy in (protected, generated, build("naive", "causal")):
+        by_trainer(strategy, [texts], tmp_path)
+    (message,) = (own.message for own in caplog.records if own.name == "fastcl.huggingface")
+    assert message.startswith("GEM has seen no earlier task")
+    assert "GeneratedReplay" in message
+
+
+def test_a_model_may_return_a_tuple(tmp_path):
+    tasks, strategy = tasks_of("classifier"), build("replay", "classifier")
+    strategy.model.config.return_dict = False
+    model = by_trainer(strategy, tasks, tmp_path)
+    assert distance(model, by_plain_loop(build("replay", "classifier"), tasks)) < 1e-5
+
+
+def test_the_penalty_comes_after_the_optimizer_is_told_to_train(tmp_path):
+    calls, strategy = [], build("naive", "causal")
+    strategy.penalty = lambda _: calls.append("penalty") or torch.zeros(())
+    optimizer = torch.optim.SGD(strategy.model.parameters(), RATE)
+    optimizer.train = lambda: calls.append("train")
+    kind = partial(InOrder, optimizers=(optimizer, None))
+    make_trainer(strategy, make_texts("causal", 0, 2), tmp_path, kind).train()
+    assert calls[:2] == ["train", "penalty"]
+
+
+@pytest.mark.parametrize("name", ["gem", "si", "der++"])
+def test_step_accumulates_under_accelerate(name):
+    """The texts have one length, so that each micro-batch has as many labels."""
+    tokens, expected = torch.randint(17, (32, 5)), build(name, "llama")
+    strategy, accelerator = (
+        build(name, "llama"),
+        Accelerator(cpu=True, gradient_accumulation_steps=4),
+    )
+    plain = torch.optim.SGD(expected.model.parameters(), RATE)
+    optimizer = accelerator.prepare(torch.optim.SGD(strategy.model.parameters(), RATE))
+    for task in tokens.split(16):
+        for batch in task.split(8):
+            expected.step({"input_ids": batch, "labels": batch}, plain)
+            for part in batch.split(2):
+                with accelerator.accumulate(strategy.model):
+                    strategy.step({"input_ids": part, "labels": part}, optimizer)
+        for own in (strategy, expected):
+            own.end_task([{"input_ids": task, "labels": task}])
+    assert distance(strategy.model, expected.model) < 1e-5
 
 
 def test_a_stored_checkpoint_opens(tmp_path):

@@ -98,7 +98,7 @@ def test_linear_layers_need_no_pass_per_sample():
     with torch.no_grad():
         fisher_of(model, make_task(0), max_samples=40)
     # The checks of the layout, of the likelihood and of the layers, and then the work.
-    assert sizes == [3, 2, 3, 16, 1, 3, 16, 16, 8]
+    assert sizes == [3, 2, 3, 13, 1, 3, 13, 13, 14]
 
 
 def test_penalty_and_its_gradient():
@@ -153,7 +153,7 @@ def test_non_finite_fisher_is_refused():
 def test_auto_strength_ignores_the_fishers_scale(scale):
     model, ewc = with_fishers([scale, 3 * scale], strength="auto")
     model.weight.data.fill_(2)
-    assert ewc.penalty(None).item() == pytest.approx((0.15 + 0.45) * 4 / 2)
+    assert ewc.penalty(None).item() == pytest.approx((0.015 + 0.045) * 4 / 2)
 
 
 def test_auto_strength_keeps_sgd_stable_over_many_tasks():

@@ -26,9 +26,11 @@ class Dot(nn.Module):
         return self.a * x[:, 0] + self.b * x[:, 1]
 
 
-def gem_with_rows(*rows, **options):
+def gem_with_rows(*rows, margin=0, **options):
     model = Dot()
-    gem = GEM(model, 4, forward=lambda m, x: m(x), loss=lambda out, _: out.mean(), **options)
+    gem = GEM(
+        model, 4, margin, forward=lambda m, x: m(x), loss=lambda out, _: out.mean(), **options
+    )
     for row in rows:
         gem.end_task([torch.tensor([row])])
     return model, gem
@@ -114,7 +116,7 @@ def test_chunks_give_the_one_batch_gradient():
     gem = GEM(model, memory_size=256, chunk_size=100)
     gem.end_task(zip(x.split(64), y.split(64), strict=True))
     assert_projects_onto(gem, cross_entropy(model(x), y))
-    assert sizes == [3, 2, 3, 256, 100, 100, 56]  # The first three check the batch's layout.
+    assert sizes == [3, 2, 3, 256, 85, 85, 86]  # The first three check the batch's layout.
 
 
 @pytest.mark.parametrize("collates", [False, True])

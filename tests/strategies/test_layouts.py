@@ -141,7 +141,7 @@ def test_flattened_samples_are_refused(method, model, inputs):
 
 def test_a_memory_that_takes_a_pass_per_sample_says_so():
     task = [(torch.randn(1, n, 2), torch.tensor([n]), torch.tensor([0])) for n in range(1, 20)]
-    options = {"forward": lambda model, batch: model(batch[0].sum(1))}
+    options = {"forward": lambda model, batch: model(batch[0].sum(1)), "chunk_size": 19}
     with pytest.warns(RuntimeWarning, match="19 remembered samples take 19 passes.*collate="):
         GEM(nn.Linear(2, 2), **options).end_task(task)
     with warnings.catch_warnings(action="error"):

@@ -77,8 +77,10 @@ def test_layouts_that_go_out_of_use_give_their_room_back():
 
 def test_text_stays_with_its_sample():
     stream = [(own, [str(int(n)) for n in own]) for own in torch.arange(60).split(7)]
-    ((numbers, texts),) = filled(stream, 9).draw(9).batches()
-    assert numbers.tolist() == list(map(int, texts))
+    batches = filled(stream, 9).draw(9).batches()
+    assert [len(texts) for _, texts in batches] == [4, 5]  # The stream's batches have 7.
+    for numbers, texts in batches:
+        assert numbers.tolist() == list(map(int, texts))
 
 
 def test_notes_follow_their_samples_through_collate_and_a_file():
@@ -195,3 +197,34 @@ def test_each_is_written_on_public_names(method):
             assert {alias.name for alias in node.names} <= set(strategies.__all__)
         elif isinstance(node, ast.Attribute):
             assert node.attr.endswith("__") or not node.attr.startswith("_")
+
+
+@pytest.mark.parametrize("calls_after_step", [False, True])
+@pytest.mark.parametrize("method", [OnlineReplay, DERPlusPlus])
+def test_a_batch_that_spoils_the_loss_is_not_remembered(method, calls_after_step):
+    """A loop skips such a step, and a scaler does so but still calls the hooks."""
+    strategy, (x, y) = method(nn.Linear(6, 4)), make_task(0)[0]
+    strategy.penalty((x.index_fill(0, torch.tensor(3), torch.inf), y))
+    if calls_after_step:
+        strategy.after_step()
+    for _ in range(2):
+        assert strategy.step((x, y), torch.optim.SGD(strategy.model.parameters(), 0.1)).isfinite()
+    assert strategy.memory.seen == 32
+
+
+def test_missing_values_that_the_model_fills_in_are_remembered():
+    replay = OnlineReplay(nn.Linear(6, 4), forward=lambda model, b: model(b[0].nan_to_num()))
+    x, y = make_task(0)[0]
+    replay.step((x.log(), y), torch.optim.SGD(replay.model.parameters(), 0.1))
+    assert replay.memory.seen == 16
+
+
+def test_a_fused_step_ends_a_draw_though_the_loop_omits_after_step():
+    replay, (batch, *_) = OnlineReplay(nn.Linear(6, 4), sample_size=2), make_task(0)
+    optimizer = torch.optim.Adam(replay.model.parameters(), 0.1, fused=True)
+    for _ in range(4):
+        optimizer.zero_grad(set_to_none=False)
+        (replay.compute_loss(replay.run_model(batch), batch) + replay.penalty(batch)).backward()
+        replay.before_step()
+        optimizer.step()
+    assert replay.memory.seen == 48

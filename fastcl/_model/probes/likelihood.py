@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastcl._model.batch_format import BatchFormat
 from fastcl._model.batches import Batch, leaves
+from fastcl._model.checkpointing import outside_checkpoint
 from fastcl._model.losses import Loss, loss_gradient, stand_in
 from fastcl._model.outputs import (
     BERNOULLI,
@@ -86,7 +87,7 @@ def _has_softmax(
 def _from_curvature(loss: Loss, output: Tensor, batch: Batch) -> str | None:
     """For any target, a squared error curves alike everywhere, and a sigmoid's by p (1 - p)."""
     points = [stand_in(output), 1 - stand_in(output) / 10]
-    with torch.enable_grad():
+    with torch.enable_grad(), outside_checkpoint():
         sums = [loss_gradient(loss, at, batch, create_graph=True).sum() for at in points]
     first, second = (grad.nan_to_num() for grad in torch.autograd.grad(sums, points))
     variances = [at.detach().sigmoid() * (-at.detach()).sigmoid() for at in points]

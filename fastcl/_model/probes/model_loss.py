@@ -26,8 +26,13 @@ def probe_model_loss(
         if not isinstance(logits, Tensor):
             return unknown
         is_by_class = not labels.is_floating_point() and logits.numel() > labels.numel()
+        is_on_tokens, virtual = is_by_class and logits.ndim > 2, declared.virtual_tokens or 0
+        if is_on_tokens and labels.shape[:-1] == logits.shape[:-2]:
+            virtual = virtual or max(logits.shape[-2] - labels.shape[-1], 0)
+        if shift is None and virtual:  # The first label is then read with or without a shift.
+            shift = _closest_shift(logits, value, batch, virtual)
         if shift is None:
-            shift = _label_shift(model, batch, trials) if is_by_class and logits.ndim > 2 else 0
+            shift = _label_shift(model, batch, trials) if is_on_tokens else 0
 
     if shift is None and formula not in (None, UNKNOWN):
         message = "nothing shows whether the model shifts its labels; declare label_shift too"
@@ -35,13 +40,21 @@ def probe_model_loss(
     if shift is None:
         return unknown
     if formula or value is None:
-        return ModelLoss(formula or (CLASSES if is_by_class else UNKNOWN), shift)
-    for loss in (ModelLoss(name, shift) for name in ([CLASSES] if is_by_class else FORMULAS)):
+        return ModelLoss(formula or (CLASSES if is_by_class else UNKNOWN), shift, virtual)
+    for name in [CLASSES] if is_by_class else FORMULAS:
+        loss = ModelLoss(name, shift, virtual)
         ours = Trials().attempt(loss, logits.detach(), batch)  # The shapes may not suit it.
         if ours is not None and _are_equal(ours, value, logits.dtype):
             return loss
-    fits = is_by_class and logits.shape[:-1].numel() == labels.numel()
-    return ModelLoss(INEXACT if fits else UNKNOWN, shift)
+    fits = is_by_class and logits.shape[:-1].numel() == loss.targets(batch).numel()
+    return ModelLoss(INEXACT if fits else UNKNOWN, shift, virtual)
+
+
+def _closest_shift(logits: Tensor, value: Tensor | None, batch: Batch, virtual: int) -> int | None:
+    if value is None:
+        return None
+    ours = [ModelLoss(CLASSES, shift, virtual)(logits.detach(), batch) for shift in (0, 1)]
+    return int(not abs(ours[0] - value) < abs(ours[1] - value))
 
 
 def _label_shift(model: nn.Module, batch: Batch, trials: Trials) -> int | None:

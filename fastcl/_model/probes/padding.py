@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -14,6 +15,23 @@ Lengths = dict[str, int]
 
 def is_tokenized(samples: Samples) -> bool:
     return isinstance(samples.batch, Mapping) and samples.dims.get(("attention_mask",)) == 0
+
+
+def unpacked_texts(batch: Batch) -> list[Batch]:
+    """A batch for each labelled text, if rows pack several with positions that start anew."""
+    is_bare = isinstance(batch, Mapping) and "attention_mask" not in batch
+    parts = [batch.get(name) for name in ("position_ids", "input_ids", LABELS)] if is_bare else []
+    if not parts or not all(isinstance(part, Tensor) and part.ndim == 2 for part in parts):
+        return [batch]
+    if len({part.shape for part in parts}) > 1 or parts[0][:, 1:].all():
+        return [batch]
+    starts = (parts[0].flatten() == 0).nonzero()[1:, 0].tolist()
+    texts = zip(*(part.reshape(1, -1).tensor_split(starts, 1) for part in parts[1:]), strict=True)
+    return [
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids), LABELS: labels}
+        for ids, labels in texts
+        if (labels != IGNORED_LABEL).any()  # The others only fill a row.
+    ]
 
 
 def lengths_in(samples: Samples) -> Lengths:

@@ -26,6 +26,8 @@ from fastcl.strategies import (
     Strategy,
 )
 
+_OWN_NETWORKS_CHUNK = 256  # The built-in networks are small, and one large pass is the quickest.
+
 
 @dataclasses.dataclass(frozen=True)
 class Method:
@@ -44,19 +46,25 @@ def _sizes(learner: NetworkLearner) -> dict[str, Any]:
     return {
         "memory_size": recipe.memory_size,
         "sample_size": recipe.sample_size or recipe.memory_size,
+        "chunk_size": None if learner.setup.make_model else _OWN_NETWORKS_CHUNK,
     }
 
 
 def _gem(learner: NetworkLearner) -> GEM:
     recipe = learner.recipe
+    sizes: dict[str, Any] = _sizes(learner) | {"sample_size": recipe.sample_size or None}
     return GEM(
         learner.model,
-        memory_size=recipe.memory_size,
         margin=recipe.margin,
         ridge=recipe.ridge,
-        sample_size=recipe.sample_size or None,
         refresh_every=recipe.refresh_every,
+        project_step=recipe.project_step,
+        **sizes,
     )
+
+
+def _agem(learner: NetworkLearner) -> AGEM:
+    return AGEM(learner.model, project_step=learner.recipe.project_step, **_sizes(learner))
 
 
 def _ewc(learner: NetworkLearner, is_online: bool = False) -> EWC:
@@ -113,7 +121,7 @@ METHODS = {
     "lstm": _plain("lstm"),
     "embedding": strategy_method("embedding regularization", _embedding),
     "gem": strategy_method("gradient episodic memory", _gem),
-    "agem": strategy_method("averaged GEM", lambda own: AGEM(own.model, **_sizes(own))),
+    "agem": strategy_method("averaged GEM", _agem),
     "ewc": strategy_method("elastic weight consolidation", _ewc),
     "online-ewc": strategy_method(
         "EWC with one decaying importance", partial(_ewc, is_online=True)

@@ -7,7 +7,7 @@ from fastcl.data import DataError, Images, LabelledData, read_cifar, read_image_
 from fastcl.data.downloads import locate
 from fastcl.experiments.recipe import IMAGES, Preset
 from fastcl.experiments.scenarios.images import split_images
-from fastcl.experiments.scenarios.scenario import EMBEDDING_PAPER, WHOLE_MEMORY, Scenario, marked
+from fastcl.experiments.scenarios.scenario import EMBEDDING_PAPER, PAPERS_GEM, Scenario, marked
 
 _CIFAR = EMBEDDING_PAPER.changed(epochs=10.0, scaling="fitted", task_incremental=True)
 _CIFAR10 = Preset(
@@ -19,7 +19,7 @@ _CIFAR100 = Preset(
     {
         **_CIFAR.by_method,
         "embedding": {"sample_size": 50},
-        "gem": {"memory_size": 500, **WHOLE_MEMORY},
+        "gem": {"memory_size": 500, **PAPERS_GEM},
     },
 )
 _QUICK_CIFAR = {"steps": 30, "hidden_size": 16, "sample_size": 16, "test_samples": 200}

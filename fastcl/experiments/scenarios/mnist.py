@@ -32,7 +32,7 @@ _PERMUTED_PRESETS = {
     "quick": _PERMUTED_TUNED.changed(epochs=3.0, **_SHORT),
 }
 
-_SPLIT = _PERMUTED_TUNED.changed(tasks=5)
+_SPLIT = _PERMUTED_TUNED.changed(tasks=5, project_step=True)
 _SPLIT_PRESETS = {"default": _SPLIT, "quick": _SPLIT.changed(epochs=3.0, **_SHORT)}
 
 

@@ -26,6 +26,7 @@ class Scenario:
 
 
 WHOLE_MEMORY = {"sample_size": 0}
+PAPERS_GEM = {**WHOLE_MEMORY, "project_step": False}
 
 OWN_DATA = Preset(Recipe(), {"gem": WHOLE_MEMORY, "agem": WHOLE_MEMORY})
 
@@ -60,7 +61,7 @@ EMBEDDING_PAPER = Preset(
         si_strength=0.01,
         two_step=True,
     ),
-    {"gem": {"memory_size": 200, **WHOLE_MEMORY}, "agem": WHOLE_MEMORY},
+    {"gem": {"memory_size": 200, **PAPERS_GEM}, "agem": PAPERS_GEM},
 )
 
 

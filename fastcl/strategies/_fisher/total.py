@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastcl._model.batches import Samples
 from fastcl._model.bound import BoundModel
+from fastcl._model.checkpointing import is_checkpointed
 from fastcl._model.parameters import ByName, trainable, wide_dtype
 from fastcl._precision import widened
 from fastcl.strategies._fisher.layer_calls import Call, Recorder, Recording
@@ -35,6 +36,7 @@ def sum_squared_gradients(
     parameters = trainable(model.module)
     totals = {p: p.new_zeros(p.shape, dtype=wide_dtype(p)) for p in parameters.values()}
     count, record = 0, None
+    may_record = not is_checkpointed(model.module)  # A record holds every layer's input.
 
     def add_one_by_one(samples: Samples, remaining: list[Tensor]) -> int:
         counted = 0
@@ -48,7 +50,11 @@ def sum_squared_gradients(
     with torch.enable_grad(), model.extra_pass():
         for samples in loader:
             remaining, counted = list(totals), samples.size
-            if samples.size > 1 and (record := record or Recorder(model, samples)).layers:
+            if (
+                may_record
+                and samples.size > 1
+                and (record := record or Recorder(model, samples)).layers
+            ):
                 remaining, counted = _add_together(
                     totals, record(samples), objectives, samples, advance
                 )

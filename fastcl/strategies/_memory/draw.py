@@ -14,6 +14,9 @@ from fastcl._model.gradients import FlatLayout
 from fastcl._model.parameters import trainable, wide_dtype
 from fastcl._model.probes.loss_weights import ChunkWeights
 from fastcl._model.wrappers import distributed_wrapper
+from fastcl.strategies._memory.pieces import piecewise
+
+_Run = tuple[Tensor, Any, Batch]  # a loss, and its two arguments
 
 
 class Draw:
@@ -59,46 +62,52 @@ class Draw:
         """The strategy's loss, in the model's own mode. No BatchNorm statistic moves."""
         weights: list[float] = []
         with self._model.extra_pass(keep_mode=not self._needs_eval()):
-            total = self._total(self._shares_of_loss(weights))
+            runs = piecewise(self._run, len(self.chunks), self._model.module)
+            total = self._total(self._shares_of_loss(runs, weights))
         return total if (factor := self._correction(weights)) == 1 else factor * total
 
     def mean(self, measure: Callable[[Batch, Tensor | None], Tensor]) -> Tensor:
         """The mean of anything, in eval mode. `measure(batch, notes)` gives it for one batch.
 
         `notes` has one row per sample from the reservoir's `annotate`, or is None without that.
+        With several batches, it may be called again during backward, so that one graph is held.
         """
         notes: Sequence[Tensor | None] = self._notes or [None] * len(self.chunks)
         with self._model.extra_pass():
-            means = zip(map(measure, self.batches(), notes), self.chunks, strict=True)
-            return self._total(mean * (chunk.size / self.size) for mean, chunk in means)
+            batches, module = self.batches(), self._model.module
+            means = piecewise(lambda i: measure(batches[i], notes[i]), len(batches), module)
+            pairs = zip(means, self.chunks, strict=True)
+            return self._total(mean * (chunk.size / self.size) for mean, chunk in pairs)
 
     def write_gradient(self, layout: FlatLayout, row: Tensor) -> None:
         """This rank's part of the mean loss's gradient, holding one graph at a time."""
         weights: list[float] = []
-        layout.fill_with_gradient(row, self._shares_of_loss(weights))
+        runs = map(self._run, range(len(self.chunks)))
+        layout.fill_with_gradient(row, self._shares_of_loss(runs, weights))
         if (factor := self._correction(weights)) != 1:
             row *= factor
 
-    def _shares_of_loss(self, weights: list[float]) -> Iterator[Tensor]:
+    def _shares_of_loss(self, runs: Iterator[_Run], weights: list[float]) -> Iterator[Tensor]:
         """Each chunk's loss by its weight. Any that `_correction` needs is added to `weights`."""
         if self._counts is not None:
-            return self._shares_by_labels(self._counts)
+            return self._shares_by_labels(runs, self._counts)
         if len(self.chunks) > 1:
-            return self._weighted_shares(weights)
-        loss = self._model.loss
-        return (self._share(loss.unless_empty(*self._run(c)), c.size) for c in self.chunks)
+            return self._weighted_shares(runs, weights)
+        return (
+            self._share(self._model.loss.unless_empty(*run), self.chunks[0].size) for run in runs
+        )
 
-    def _run(self, chunk: Samples) -> tuple[Tensor, Any, Batch]:
-        """The loss, and its two arguments."""
-        output = self._model.run(batch := self._model.place(chunk.batch, self._stale))
+    def _run(self, index: int) -> _Run:
+        output = self._model.run(batch := self._model.place(self.chunks[index].batch, self._stale))
         return self._model.loss_of(output, batch), output, batch
 
-    def _shares_by_labels(self, counts: list[Count]) -> Iterator[Tensor]:
-        for chunk, count in zip(self.chunks, counts, strict=True):
+    def _shares_by_labels(self, runs: Iterator[_Run], counts: list[Count]) -> Iterator[Tensor]:
+        for count in counts:
+            value = next(runs)[0]
             if isinstance(count, Tensor):  # With no label, the loss is NaN and its gradient zero.
-                yield self._share(self._run(chunk)[0].where(count > 0, 0), count)
+                yield self._share(value.where(count > 0, 0), count)
             elif count:
-                yield self._share(self._run(chunk)[0], count)
+                yield self._share(value, count)
 
     def _share(self, value: Tensor, weight: Tensor | float) -> Tensor:
         total = self.total_count
@@ -106,10 +115,9 @@ class Draw:
             return value * (weight / total.clamp(min=1).to(wide_dtype(value)))
         return value if weight == total else value * (weight / total)
 
-    def _weighted_shares(self, weights: list[float]) -> Iterator[Tensor]:
+    def _weighted_shares(self, runs: Iterator[_Run], weights: list[float]) -> Iterator[Tensor]:
         weighing = ChunkWeights(self._model.loss)
-        for chunk in self.chunks:
-            value, output, batch = self._run(chunk)
+        for chunk, (value, output, batch) in zip(self.chunks, runs, strict=True):
             if not self._model.loss.is_empty(value, output, batch):
                 weights.append(weighing.weight_of(Samples(batch, chunk.dims, chunk.size), output))
                 yield self._share(value, weights[-1])

@@ -1,8 +1,9 @@
 """A uniform sample of a stream, in a fixed total of slots (Vitter, 1985)."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,14 +11,17 @@ from torch import Tensor
 
 from fastcl._checks import checked_callable, checked_count, checked_integer
 from fastcl._devices import sent
-from fastcl._model.batches import Batch, Collate, Samples, storable
+from fastcl._model.batches import Batch, Collate, Samples, leaves, storable
 from fastcl._model.bound import BoundModel
-from fastcl._model.chunks import join_neighbours, padded_cat
+from fastcl._model.chunks import even_slices, join_neighbours, padded_cat
 from fastcl._model.parameters import dtype_of
-from fastcl._model.passes import outside_inference_mode
+from fastcl._model.passes import outside_inference_mode, trial_pass
+from fastcl._model.probes.padding import unpacked_texts
+from fastcl._model.probes.trials import Trials
 from fastcl._precision import without_autocast
 from fastcl.strategies._memory.draw import Draw, warn_if_scattered
 from fastcl.strategies._memory.packing import FLOATS_BY_NAME, dtype_names, packed, unpacked
+from fastcl.strategies._memory.pieces import ChunkSize
 from fastcl.strategies._memory.slots import Group, Slots
 from fastcl.strategies._memory.task import distinct_positions
 from fastcl.strategies._stepping import OncePerStep
@@ -48,7 +52,8 @@ class Reservoir:
             of unlike shape take separate passes. So they do if a sample's note has several
             dimensions, since `collate` might move the positions that the note describes. In a draw,
             notes of unlike shape are padded with NaN.
-        chunk_size: The most samples that go through the model at once.
+        chunk_size: The most samples that go through the model at once; by default as many as in
+            the largest batch that was offered.
 
     Example:
         >>> from fastcl.strategies import Strategy
@@ -66,10 +71,10 @@ class Reservoir:
         *,
         annotate: Callable[[Batch], Tensor] | None = None,
         collate: Collate | None = None,
-        chunk_size: int = 256,
+        chunk_size: int | None = None,
     ) -> None:
         self.capacity = checked_count("capacity", capacity)
-        self.chunk_size = checked_count("chunk_size", chunk_size)
+        self._chunk_size = ChunkSize(chunk_size)
         self.collate: Collate | None = checked_callable("collate", collate)
         self._model, self._annotate = strategy.bound_model, checked_callable("annotate", annotate)
         # Its own generator, since `end_task` reseeds the strategy's.
@@ -91,6 +96,10 @@ class Reservoir:
         """The samples committed so far, over all ranks."""
         return self._seen
 
+    @property
+    def chunk_size(self) -> int:
+        return self._chunk_size.value
+
     def offer(self, batch: Batch) -> None:
         """Holds a copy of `batch` for the next `commit`.
 
@@ -98,12 +107,14 @@ class Reservoir:
         """
         if torch.is_grad_enabled() and not self._model.is_repeating:
             self._step.get(self._model, self._start_step)
-            self._offered.append(self._model.cut(storable(batch, copy=True)))
+            for part in unpacked_texts(storable(batch, copy=True)):
+                self._offered.append(self._model.cut(part))
+                self._chunk_size.see_batch(self._offered[-1].size)
 
     @outside_inference_mode()
     def commit(self) -> None:
         """Gives each offered sample its chance of a slot, and ends the step. Collective."""
-        offered = join_neighbours(self._offered)
+        offered = join_neighbours(self._trainable(self._offered))
         arrivals = self._arrivals(sum(part.size for part in offered))
         numbers = torch.arange(self._seen, self._seen + len(arrivals), device="cpu")
         chances = torch.rand(
@@ -146,6 +157,7 @@ class Reservoir:
             "groups": groups,
             "offered": [packed(part) for part in self._offered],
             "dtypes": dtype_names(self._dtypes),
+            "batch_sizes": self._chunk_size.state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -158,7 +170,8 @@ class Reservoir:
         for group in state["groups"]:
             slots.put(Group(group["slots"].tolist(), unpacked(group), group["notes"]))
         offered = [unpacked(part) for part in state["offered"]]
-        self._dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
+        dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
+        self._dtypes, self._chunk_size = dtypes, self._chunk_size.resumed(state.get("batch_sizes"))
         self._seen, self._generator, self._slots, self._offered = seen, generator, slots, offered
         self._step.clear()
         self._draws.clear()
@@ -167,6 +180,24 @@ class Reservoir:
         if self._offered:  # The loop left out after_step.
             self.commit()
         return True
+
+    def _trainable(self, offered: list[Samples]) -> list[Samples]:
+        """Leaves out a batch whose NaN or infinity reaches the loss: it would spoil later draws."""
+        floats = [
+            leaf
+            for part in offered
+            for _, leaf in leaves(part.batch)
+            if isinstance(leaf, Tensor) and leaf.is_floating_point()
+        ]
+        if not floats or math.isfinite(sum(leaf.sum(dtype=torch.float32) for leaf in floats)):
+            return offered
+
+        def loss_on(part: Samples) -> Tensor:
+            batch = self._model.place(part.batch)
+            return self._model.loss_of(self._model.run(batch), batch)
+
+        with trial_pass(self._model.module):  # A method of the user's may have no use for a loss.
+            return [part for part in offered if math.isfinite(Trials().attempt(loss_on, part) or 0)]
 
     def _arrivals(self, count: int) -> list[int]:
         """For each sample of this step, over all ranks: its index here, or -1.
@@ -192,9 +223,7 @@ class Reservoir:
         groups, start = [], 0
         for part in offered:
             kept = [row for row in range(part.size) if start + row in slot_of]
-            for rows in (
-                kept[i : i + self.chunk_size] for i in range(0, len(kept), self.chunk_size)
-            ):
+            for rows in (kept[some] for some in even_slices(len(kept), self.chunk_size)):
                 samples = (
                     part if len(rows) == part.size else part.take(torch.tensor(rows, device="cpu"))
                 )
@@ -220,14 +249,24 @@ class Reservoir:
 
     def _draw(self, count: int) -> Draw:
         slots = distinct_positions(len(self), count, self._generator).tolist() if len(self) else []
-        groups = self._slots.take(slots)
-        device = self._model.device
-        notes = [sent(group.notes, device) for group in groups if group.notes is not None]
-        collate = None if any(n.ndim > 2 for n in notes) else self.collate or self._model.collate
-        parts = [group.samples for group in groups]
-        chunks = self._model.in_chunks(parts, self.chunk_size, collate)
+        chunks: list[Samples] = []
+        notes: list[Tensor] = []
+        # Notes may have changed their form, as from all logits to the largest.
+        for _, groups in itertools.groupby(sorted(self._slots.take(slots), key=_form), _form):
+            some, their_notes = self._in_chunks(list(groups))
+            chunks += some
+            notes += their_notes
         warn_if_scattered(self._model, chunks, self.chunk_size)
+        return Draw(self._model, chunks, len(slots), self._dtypes, notes)
+
+    def _in_chunks(self, groups: list[Group]) -> tuple[list[Samples], Sequence[Tensor]]:
+        notes = [sent(own.notes, self._model.device) for own in groups if own.notes is not None]
+        collate = None if _form(groups[0]) > 2 else self.collate or self._model.collate
+        chunks = self._model.in_chunks([own.samples for own in groups], self.chunk_size, collate)
         # Notes from before and after a head grew differ in shape.
         joined = [padded_cat(notes, 0, math.nan)] if len(notes) > 1 else notes
-        by_chunk = joined[0].split([chunk.size for chunk in chunks]) if notes else ()
-        return Draw(self._model, chunks, len(slots), self._dtypes, by_chunk)
+        return chunks, joined[0].split([chunk.size for chunk in chunks]) if notes else ()
+
+
+def _form(group: Group) -> int:
+    return 0 if group.notes is None else group.notes.ndim

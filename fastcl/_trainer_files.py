@@ -1,0 +1,60 @@
+"""Where `ContinualTrainer` keeps a strategy's state, in and beside `Trainer`'s checkpoints."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from fastcl.data.storage import load_tensors, save_tensors
+
+_KIND, _FORMAT = "trainer checkpoint", 1
+_PRIVATE = "_fastcl"  # `Trainer` uploads nothing whose name starts so.
+_LATEST = "latest-checkpoint"
+
+
+def save_state(checkpoint: Path, rank: int, state: dict[str, Any], is_uploaded: bool) -> None:
+    """A checkpoint goes to the Hub whole, so the state then lies beside it: it may hold samples."""
+    inside, beside = _files_of(checkpoint, rank)
+    path, other = (beside, inside) if is_uploaded else (inside, beside)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_tensors(path, _KIND, _FORMAT, {"strategy": state})
+    # An earlier run may have used this folder, and with more processes.
+    for stale in checkpoint.glob("fastcl-rank*.pt") if is_uploaded else [other]:
+        stale.unlink(missing_ok=True)
+
+
+def load_state(checkpoint: Path, rank: int) -> dict[str, Any]:
+    files = _files_of(checkpoint, rank)
+    if (path := next(filter(Path.is_file, files), None)) is None:
+        raise ValueError(
+            f"{checkpoint} has no {files[0].name}; resume from a checkpoint that ContinualTrainer "
+            f"wrote with as many processes, and without save_only_model. The Hub never gets that "
+            f"file, which stays in {_PRIVATE} beside the checkpoint"
+        )
+    return load_tensors(path, _KIND, _FORMAT)["strategy"]
+
+
+def mark_latest(run: Path, checkpoint_name: str) -> None:
+    """Steps start anew with each task, so the highest is not the latest. "" stands for none."""
+    (private := run / _PRIVATE).mkdir(exist_ok=True)
+    (draft := private / f"{_LATEST}.draft").write_text(checkpoint_name)
+    draft.replace(private / _LATEST)
+    for folder in filter(Path.is_dir, private.iterdir()):
+        if not (run / folder.name).is_dir():  # `Trainer` has deleted its checkpoint.
+            shutil.rmtree(folder)
+
+
+def latest(run: Path) -> Path | None:
+    """None if nothing was marked, as in a folder that fastcl 0.1 wrote."""
+    if not (mark := run / _PRIVATE / _LATEST).is_file():
+        return None
+    if not (name := mark.read_text()):
+        raise ValueError(
+            f"the latest run in {run} wrote no checkpoint, and those there are from before it; "
+            "start that task again, or pass the path of the checkpoint that you mean"
+        )
+    return run / name
+
+
+def _files_of(checkpoint: Path, rank: int) -> tuple[Path, Path]:
+    name = f"fastcl-rank{rank}.pt"
+    return checkpoint / name, checkpoint.parent / _PRIVATE / checkpoint.name / name
