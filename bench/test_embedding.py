@@ -13,5 +13,8 @@ CASES = {
 
 
 def test_step(race, shape):
-    ours = stepper(lambda model: EmbeddingRegularization(model, memory_size=100), *shape.values())
+    ours = stepper(
+        lambda model: EmbeddingRegularization(model, memory_size=100, chunk_size=256),
+        *shape.values(),
+    )
     race(ours, {RIVAL: stepper(lambda model: GEM(model, 100), *shape.values())}, backend="auto")

@@ -43,7 +43,9 @@ def test_step(race, shape):
     from threadpoolctl import ThreadpoolController
 
     ours = stepper(
-        lambda model: GEM(model, MEMORY, margin=0.5, ridge=1e-3), *shape.values(), MEMORY
+        lambda model: GEM(model, MEMORY, margin=0.5, ridge=1e-3, chunk_size=MEMORY),
+        *shape.values(),
+        MEMORY,
     )
     with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
         race(ours, {AVALANCHE: by_avalanche(*shape.values())})

@@ -10,7 +10,16 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from bench.results import embedding_paper, ewc_strength, gates, gim_paper, published, transformer
+from bench.results import (
+    defaults,
+    embedding_paper,
+    ewc_strength,
+    gates,
+    gim_paper,
+    language,
+    published,
+    transformer,
+)
 from bench.results.record import SEEDS, Record
 from bench.results.running import checkpoint_of, run_missing
 from bench.results.tables import as_markdown, rewritten, trials_in
@@ -22,7 +31,16 @@ PAGE, RUNS, WORK = (
     ROOT / "bench/results/runs.jsonl",
     ROOT / "runs/results",
 )
-_SECTIONS = gates, gim_paper, embedding_paper, published, transformer, ewc_strength
+_SECTIONS = (
+    gates,
+    gim_paper,
+    embedding_paper,
+    published,
+    defaults,
+    transformer,
+    language,
+    ewc_strength,
+)
 TABLES = {name: table for section in _SECTIONS for name, table in section.TABLES.items()}
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import multiprocessing
-import time
+import os
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 
 import numpy as np
@@ -47,11 +47,16 @@ def checkpoint_of(trial, seed, work):
     return work / f"{digest[:16]}.pt"
 
 
+def _processor_seconds():
+    """With those of any finished child process."""
+    return sum(os.times()[:4])
+
+
 def _timed(measure, data, seed, checkpoint):
     torch.set_num_threads(1)
-    is_resumed, start = checkpoint.exists(), time.process_time()
+    is_resumed, start = checkpoint.exists(), _processor_seconds()
     outcome = measure(data, seed, checkpoint)
-    seconds, figures = time.process_time() - start, outcome["figures"]
+    seconds, figures = _processor_seconds() - start, outcome["figures"]
     # A resumed run has trained for longer than this call took.
     seconds = max(seconds, figures.pop("train_seconds", 0) * is_resumed)
     figures = {name: np.round(value, 4).tolist() for name, value in figures.items()}

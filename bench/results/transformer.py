@@ -36,7 +36,7 @@ MEMORY = {"memory_size": 104, "sample_size": 16}
 METHODS = {
     "Plain training": (Naive, [None]),
     "Replay": (partial(Replay, **MEMORY), [None]),
-    "GEM, margin 0.5": (partial(GEM, margin=0.5, **MEMORY), [None]),
+    "GEM": (partial(GEM, **MEMORY), [None]),
     "EWC": (partial(EWC, fisher="sampled"), [10, 100, 1000, 10_000]),
     'EWC, strength `"auto"`': (partial(EWC, fisher="sampled", strength="auto"), [None]),
     "Embedding regularization": (partial(EmbeddingRegularization, **MEMORY), [1, 10]),
