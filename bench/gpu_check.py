@@ -1,6 +1,6 @@
 """Builds for the GPUs here, tests and times the kernels, and writes gpu-report.md.
 
-It installs nothing, goes on after a failure, and stops within ten minutes.
+It installs nothing, goes on after a failure, and stops within ten minutes for one GPU.
 """
 
 import argparse
@@ -95,6 +95,10 @@ STAGES = (
     Stage(180, CHECKS),
     Stage(90, (CROSSOVER,)),
     Stage(120, (TARGETS,)),
+)
+SHARDED_TESTS = (*PYTEST, "-m", "deep", "tests/sharding/test_sharded.py")
+ON_TWO_GPUS = Stage(
+    300, (Step("Sharded models", SHARDED_TESTS, (*TEST_PACKAGES, "transformers", "peft")),)
 )
 
 
@@ -207,7 +211,8 @@ def main(argv=None):
         sys.exit("gpu-check needs a GPU, and torch sees none")
     capabilities = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
     environment = environment_for(sorted(capabilities))
-    sys.exit(not run_stages(STAGES, environment, torch.cuda.get_device_name(), path))
+    stages = (*STAGES, ON_TWO_GPUS) if torch.cuda.device_count() > 1 else STAGES
+    sys.exit(not run_stages(stages, environment, torch.cuda.get_device_name(), path))
 
 
 if __name__ == "__main__":

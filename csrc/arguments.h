@@ -222,6 +222,8 @@ struct Projection {
   double margin, ridge;
   T* result;        // [P]
   void* workspace;  // on CUDA only
+  // If given, only the lower triangle of this [K + 1, K + 1] Gram matrix is written.
+  double* gram = nullptr;
 };
 
 }  // namespace fastcl

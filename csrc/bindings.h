@@ -135,11 +135,11 @@ void bind_ops(pybind11::module_ module) {
   module.def(
       "project",
       [](Context context, Index tasks, Index parameters, Index row_stride, Index column_stride,
-         double margin, double ridge, Address grad, Address rows, Address result,
-         Address workspace) {
+         double margin, double ridge, Address grad, Address rows, Address result, Address workspace,
+         Address gram) {
         Device::run(Projection<T>{tasks, parameters, pointer<T>(grad), pointer<T>(rows), row_stride,
                                   column_stride, margin, ridge, pointer<T>(result),
-                                  pointer<void>(workspace)},
+                                  pointer<void>(workspace), pointer<double>(gram)},
                     context);
       },
       without_gil);

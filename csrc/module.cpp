@@ -129,7 +129,7 @@ void bind_cpu_only(pybind11::module_ module) {
 PYBIND11_MODULE(_C, module) {
   using namespace fastcl;
   // Raise this, and its copy in fastcl/ops/_extension.py, when a signature or layout changes.
-  module.attr("interface") = 8;
+  module.attr("interface") = 9;
   module.attr("compiler") = FASTCL_COMPILER;
 
   pybind11::module_ host = module.def_submodule("cpu");

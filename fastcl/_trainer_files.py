@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from fastcl.data.storage import load_tensors, save_tensors
+from fastcl.strategies import Strategy
 
 _KIND, _FORMAT = "trainer checkpoint", 1
 _PRIVATE = "_fastcl"  # `Trainer` uploads nothing whose name starts so.
 _LATEST = "latest-checkpoint"
+_SHARDS = "fastcl-task"
 
 
 def save_state(checkpoint: Path, rank: int, state: dict[str, Any], is_uploaded: bool) -> None:
@@ -20,6 +22,25 @@ def save_state(checkpoint: Path, rank: int, state: dict[str, Any], is_uploaded: 
     # An earlier run may have used this folder, and with more processes.
     for stale in checkpoint.glob("fastcl-rank*.pt") if is_uploaded else [other]:
         stale.unlink(missing_ok=True)
+    for stale in _shard_folders(checkpoint) if rank == 0 else ():
+        shutil.rmtree(stale)
+
+
+def save_shards(checkpoint: Path, strategy: Strategy, is_uploaded: bool, is_first: bool) -> None:
+    """The same for a sharded model. The folder's name says which task it is from."""
+    place = _places_of(checkpoint)[is_uploaded]
+    strategy.save_checkpoint(folder := place / f"{_SHARDS}{strategy.tasks_done}")
+    if is_first:
+        for stale in {*_shard_folders(checkpoint)} - {folder}:
+            shutil.rmtree(stale)
+        for stale in checkpoint.glob("fastcl-rank*.pt"):
+            stale.unlink()
+
+
+def find_shards(checkpoint: Path) -> tuple[Path, int] | None:
+    """With the number of tasks that were done."""
+    folder = next(iter(_shard_folders(checkpoint)), None)
+    return (folder, int(folder.name.removeprefix(_SHARDS))) if folder else None
 
 
 def load_state(checkpoint: Path, rank: int) -> dict[str, Any]:
@@ -55,6 +76,13 @@ def latest(run: Path) -> Path | None:
     return run / name
 
 
-def _files_of(checkpoint: Path, rank: int) -> tuple[Path, Path]:
-    name = f"fastcl-rank{rank}.pt"
-    return checkpoint / name, checkpoint.parent / _PRIVATE / checkpoint.name / name
+def _places_of(checkpoint: Path) -> list[Path]:
+    return [checkpoint, checkpoint.parent / _PRIVATE / checkpoint.name]
+
+
+def _files_of(checkpoint: Path, rank: int) -> list[Path]:
+    return [place / f"fastcl-rank{rank}.pt" for place in _places_of(checkpoint)]
+
+
+def _shard_folders(checkpoint: Path) -> list[Path]:
+    return [folder for place in _places_of(checkpoint) for folder in place.glob(f"{_SHARDS}*")]

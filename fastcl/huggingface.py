@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ except ImportError as error:
 from fastcl import _trainer_files as files
 from fastcl._devices import Count
 from fastcl._model.batches import Batch, Samples, map_leaves
+from fastcl._model.sharding import sharding_of
 from fastcl._model.wrappers import distributed_wrapper, unwrapped
 from fastcl.strategies import Naive, Strategy
 
@@ -84,7 +85,8 @@ class ContinualTrainer(Trainer):
         self._loss_weight: Any = None
         self._penalties: Any = 0  # their sum since the last log
         self._steps = 0
-        self.add_callback(_AfterStep(strategy))
+        self._shards_to_load: Path | None = None
+        self.add_callback(_Hooks(self._begin, strategy.after_step))
 
     @property
     def _is_loss_scaled(self) -> bool:
@@ -97,11 +99,11 @@ class ContinualTrainer(Trainer):
         highest = get_last_checkpoint(run) if run.is_dir() else None
         if resume_from_checkpoint is True and highest:  # With none, `Trainer` raises.
             resume_from_checkpoint = str(files.latest(run) or highest)
+        self._shards_to_load = None
         if resume_from_checkpoint not in (None, False, True):
             self._resume(Path(resume_from_checkpoint))
         elif highest and self.args.should_save:
             files.mark_latest(run, "")
-        self._tell_if_unprotected()
         self._penalties, self._steps = 0, 0
         if self.model_wrapped is self.model:  # Else each task would add a layer of autocast.
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
@@ -113,7 +115,8 @@ class ContinualTrainer(Trainer):
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         batches, item_count = super().get_batch_samples(*arguments, **options)
         bound, ranks = self.strategy.bound_model, self.strategy.bound_model.ranks
-        counts = [bound.model_loss(batch).label_count(Samples.of(batch)) for batch in batches]
+        with bound.collective():
+            counts = [bound.model_loss(batch).label_count(Samples.of(batch)) for batch in batches]
         among_all = _shares(counts, ranks.count(sum(counts)) / ranks.size)
         # A penalty that is no mean over the batch is whole on each rank.
         here = among_all if self.strategy.is_penalty_over_batch else _shares(counts, sum(counts))
@@ -171,26 +174,38 @@ class ContinualTrainer(Trainer):
         # Ours comes first, since `Trainer` ends by deleting older checkpoints.
         if not args.save_only_model:
             is_uploaded = args.push_to_hub and "checkpoint" in str(args.hub_strategy).lower()
-            files.save_state(folder, args.process_index, self.strategy.state_dict(), is_uploaded)
+            if sharding_of(self.strategy.bound_model.module):
+                files.save_shards(folder, self.strategy, is_uploaded, args.should_save)
+            else:
+                files.save_state(
+                    folder, args.process_index, self.strategy.state_dict(), is_uploaded
+                )
         super()._save_checkpoint(model, trial, *arguments, **options)
         if args.should_save:
             files.mark_latest(folder.parent, name)
 
-    def _tell_if_unprotected(self) -> None:
+    def _begin(self) -> None:
+        """By now the model is sharded, if it will be."""
         strategy = self.strategy
+        if self._shards_to_load:
+            strategy.load_checkpoint(self._shards_to_load)
         if not (strategy.is_protecting or isinstance(strategy, Naive) or strategy in _told):
             _told.add(strategy)
             if self.args.should_log:
                 logging.getLogger(__name__).warning(_NOTHING_TO_PROTECT, type(strategy).__name__)
 
     def _resume(self, folder: Path) -> None:
-        state = files.load_state(folder, self.args.process_index)
-        if state["tasks_done"] < self.strategy.tasks_done:
+        shards = files.find_shards(folder)
+        state = {} if shards else files.load_state(folder, self.args.process_index)
+        if (task := shards[1] if shards else state["tasks_done"]) < self.strategy.tasks_done:
             raise ValueError(
-                f"{folder} is from task {state['tasks_done']}, and the strategy is at task "
+                f"{folder} is from task {task}, and the strategy is at task "
                 f"{self.strategy.tasks_done}; give each task its own output_dir"
             )
-        self.strategy.load_state_dict(state)
+        if shards:
+            self._shards_to_load = shards[0]
+        else:
+            self.strategy.load_state_dict(state)
 
     @contextlib.contextmanager
     def _unscaled(self) -> Iterator[None]:
@@ -221,7 +236,8 @@ class ContinualTrainer(Trainer):
 
     def _check_supported(self) -> None:
         refusals = {
-            "DeepSpeed or FSDP": self.is_deepspeed_enabled or self.is_fsdp_enabled,
+            "DeepSpeed": self.is_deepspeed_enabled,
+            "FSDP1; set fsdp_version to 2": self.is_fsdp_enabled and not self.accelerator.is_fsdp2,
             "model_init, which would start each task afresh": self.model_init is not None,
             "an optimizer that steps during backward": any(
                 kind in str(self.args.optim).lower() for kind in ("lomo", "layerwise")
@@ -251,12 +267,15 @@ def _shares(counts: list[Count], total: Any) -> list[Any]:
     return [(count + is_empty) / (total + len(counts) * is_empty) for count in counts]
 
 
-class _AfterStep(TrainerCallback):
-    def __init__(self, strategy: Strategy) -> None:
-        self._strategy = strategy
+class _Hooks(TrainerCallback):
+    def __init__(self, begin: Callable[[], None], after_step: Callable[[], None]) -> None:
+        self._begin, self._after_step = begin, after_step
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._begin()
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._strategy.after_step()
+        self._after_step()
 
 
 class _OnCpu:

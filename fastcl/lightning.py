@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ try:
 except ImportError as error:
     raise ImportError("fastcl.lightning needs Lightning: pip install lightning") from error
 
+from fastcl._model.sharding import sharding_of
 from fastcl._model.wrappers import check_supported, distributed_wrapper
 from fastcl.strategies import Strategy
+
+_FOLDER = "fastcl"  # within a sharded checkpoint
 
 
 class StrategyCallback(Callback):
@@ -51,7 +55,7 @@ class StrategyCallback(Callback):
         self._ends_task = end_task
         self._batch: Any = None
         self._is_stepping = False
-        self._loaded: list[dict[str, Any]] | None = None
+        self._loaded: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model = trainer.model or pl_module
@@ -70,10 +74,14 @@ class StrategyCallback(Callback):
             if getattr(trainer.strategy, "_start_method", "popen") != "popen":
                 raise ValueError('a spawned process would lose what it learns; use strategy="ddp"')
             self.strategy.process_group = wrapper.process_group
+        if self._is_sharded:
+            self._join_checkpoints(trainer.strategy)
         # Lightning restores callbacks before it wraps the model, when the ranks are not yet known.
-        if self._loaded is not None:
-            states, self._loaded = self._loaded, None
+        loaded, self._loaded = self._loaded or {}, None
+        if states := loaded.get("ranks"):
             self.strategy.load_state_dict(states[min(trainer.global_rank, len(states) - 1)])
+        elif loaded:
+            self.strategy.load_checkpoint(Path(trainer.ckpt_path or "", _FOLDER))
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -109,13 +117,33 @@ class StrategyCallback(Callback):
     def state_dict(self) -> dict[str, Any]:
         """Every rank's state, since only the first writes the checkpoint."""
         if self._loaded:
-            return {"ranks": self._loaded}
+            return self._loaded
+        if self._is_sharded:
+            return {"folder": _FOLDER}
         # A pickled GPU tensor would open on its own GPU, from the process that receives it.
         state = move_data_to_device(self.strategy.state_dict(), torch.device("cpu"))
         return {"ranks": self.strategy.bound_model.ranks.gather_on_first(state)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict["ranks"]
+        self._loaded = state_dict
+
+    @property
+    def _is_sharded(self) -> bool:
+        return sharding_of(self.strategy.bound_model.module) is not None
+
+    def _join_checkpoints(self, saver: Any) -> None:
+        """No hook learns a checkpoint's path, and each rank must write its own shards there."""
+        if not getattr(saver, "_save_distributed_checkpoint", False):
+            raise ValueError(
+                "a sharded model needs ModelParallelStrategy, with save_distributed_checkpoint=True"
+            )
+
+        def save_both(checkpoint: dict[str, Any], filepath: Any, **options: Any) -> None:
+            type(saver).save_checkpoint(saver, checkpoint, filepath, **options)
+            if "callbacks" in checkpoint:  # It lacks them if it has only the weights.
+                self.strategy.save_checkpoint(Path(saver.broadcast(filepath), _FOLDER))
+
+        saver.save_checkpoint = save_both
 
 
 class _TrainingBatches:

@@ -32,6 +32,8 @@ class Buffered(Strategy):
 class Balanced(EpisodicStrategy):
     """Replays equally many samples of each past task."""
 
+    is_shardable = True
+
     def __init__(self, model, memory_size=32, weight=1.0, **options):
         super().__init__(model, memory_size, **options)
         self.weight = weight

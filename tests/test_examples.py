@@ -59,6 +59,17 @@ def test_distributed_resumes_to_the_same_bits(tmp_path, monkeypatch):
     assert same_bits(torch.load(tmp_path / last, weights_only=True), unbroken)
 
 
+@pytest.mark.deep
+def test_sharded_resumes_on_more_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    two, three = ([*TORCHRUN, *ON_LOOPBACK, f"--nproc-per-node={count}"] for count in (2, 3))
+    assert figures("sharded.py", tmp_path, "2", launcher=two)[0] < 0.9
+    saved = (tmp_path / "task1/strategy/.metadata").read_bytes()
+    assert figures("sharded.py", tmp_path, launcher=three)[0] > 0.95
+    assert (tmp_path / "task1/strategy/.metadata").read_bytes() == saved
+
+
 def test_transformer():
     files = ROOT / "docs/methods.md", ROOT / "csrc/qp/solver.h"
     _, before, _, after = figures("transformer.py", *files, lines="after ")

@@ -165,6 +165,16 @@ def test_strategies_go_on_as_they_did(folder, count):
         assert_near(next_gradient(strategy), saved["gradient"], 1e-3)
 
 
+@pytest.mark.parametrize("name", ["gem staggered", "der++", "embedding reference"])
+def test_a_checkpoint_of_two_ranks_opens(name):
+    folder = STORED.with_name("checkpoint-1")
+    saved = torch.load(folder / "expected.pt", weights_only=True)[name]
+    strategy = STRATEGIES[name](make_model())
+    strategy.model.load_state_dict(saved["model"])
+    strategy.load_checkpoint(folder / name.split()[0].strip("+"))
+    assert_near(next_gradient(strategy), saved["gradient"], 1e-3)
+
+
 @pytest.mark.parametrize("name", ["results.json", "analytic.pt", "checkpoint-replay-seed0.pt"])
 def test_a_newer_format_is_refused_by_name(name, tmp_path):
     path = shutil.copytree(STORED, tmp_path / "run") / name

@@ -145,6 +145,7 @@ class Projector {
         weights_(1, n_) {}
 
   void run() const {
+    if (p_.gram) return write_gram<false>(p_.gram);
     prefer_huge_pages(p_.result, p_.parameters * sizeof(T));
     if constexpr (sizeof(T) == 4) {
       if (p_.parameters >= kLong && p_.tasks > 0 && p_.column_stride == 1) {
@@ -185,7 +186,7 @@ class Projector {
   }
 
   template <bool kIsRough>
-  void solve() const {
+  void write_gram(double* gram) const {
     const RowBuffer<double> partial(parts_, 2 * n_ * n_ + 8);
     const auto sums_of = [&](Index part) { return reinterpret_cast<ExactSum*>(partial[part]); };
     in_parts([&](Index part, Index first, Index end) {
@@ -197,9 +198,14 @@ class Projector {
       add_gram(p_, first, end, sums);
     });
     for (Index i = 0; i < n_ * n_; ++i) {
-      gram_[0][i] = 0;
-      for (Index part = 0; part < parts_; ++part) gram_[0][i] += sums_of(part)[i].total;
+      gram[i] = 0;
+      for (Index part = 0; part < parts_; ++part) gram[i] += sums_of(part)[i].total;
     }
+  }
+
+  template <bool kIsRough>
+  void solve() const {
+    write_gram<kIsRough>(gram_[0]);
     const Scratch workspace(qp::workspace_bytes(p_.tasks));
     qp::Solver<OneThread>(OneThread{}, p_.tasks, workspace.data)
         .solve<T>(gram_[0], p_.margin, p_.ridge, weights_[0]);

@@ -165,10 +165,10 @@ __global__ void __launch_bounds__(kPlainThreads, 1)
 #pragma unroll 8
     for (Index part = 0; part < shape.parts; ++part)
       sum.add(workspace.partial[part * n * n + entry]);
-    workspace.gram[entry] = sum.total;
+    (p.gram ? p.gram : workspace.gram)[entry] = sum.total;
   }
   __syncthreads();
-  if (threadIdx.x >= kWarp) return;
+  if (p.gram || threadIdx.x >= kWarp) return;
 
   void* scratch = in_shared_memory ? static_cast<void*>(shared_memory) : workspace.solver;
   qp::Solver<OneWarp> solver(OneWarp{static_cast<int>(threadIdx.x)}, p.tasks, scratch);
@@ -239,6 +239,7 @@ void run(const Projection<T>& p, Target target) {
          limits, target, p, shape, workspace);
   launch(solve_kernel<T>, {1, threads, solver_fits ? solver_bytes : 0}, limits, target, p, shape,
          workspace, solver_fits);
+  if (p.gram) return;
   launch(combine_kernel<T>, {ceil_div(p.parameters, kColumns * threads), threads, 0}, limits,
          target, p, workspace);
 }

@@ -40,9 +40,10 @@ from fastcl._model.probes.padding import (
 )
 from fastcl._model.probes.placement import Parts, probe_placement
 from fastcl._model.probes.trials import Trials
+from fastcl._model.sharding import Sharding, Sums, sharding_of
 from fastcl._model.wrappers import distributed_wrapper, unwrapped
 from fastcl._precision import FLOATS, widened
-from fastcl._ranks import Ranks
+from fastcl._ranks import ALONE, Ranks
 
 
 class BoundModel:
@@ -61,6 +62,8 @@ class BoundModel:
     ) -> None:
         self.bind(model)
         self.process_group = process_group
+        self.sharding: Sharding | None = None  # while it is open
+        self._is_collective = False
         self.forward: Forward = default_forward
         self.loss: Loss = CrossEntropy()
         self.collate: Collate | None = None  # for a memory that is given none
@@ -101,9 +104,42 @@ class BoundModel:
 
     @property
     def ranks(self) -> Ranks:
+        if self.sharding:
+            return self.sharding.ranks
         wrapper = distributed_wrapper(self.model)
         group = self.process_group or (wrapper.process_group if wrapper else None)
         return Ranks(group, None if group is None else self.device)
+
+    @property
+    def shards(self) -> Ranks:
+        """The ranks that each hold a part of the weights."""
+        return self.sharding.ranks if self.sharding else ALONE
+
+    @property
+    def replicas(self) -> Ranks:
+        """The ranks that hold the same weights."""
+        return ALONE if self.sharding else self.ranks
+
+    @contextlib.contextmanager
+    def collective(self) -> Iterator[Sharding | None]:
+        """Opens the model's sharding, and gives it; or None if it has none, or that is open."""
+        if self._is_collective:
+            yield None
+            return
+        try:
+            self._is_collective, self.sharding = True, sharding_of(self.module)
+            with self.sharding.opened() if self.sharding else contextlib.nullcontext():
+                yield self.sharding
+        finally:
+            self._is_collective, self.sharding = False, None
+
+    def collecting(
+        self, sums: Sums, squares: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """Within it, a sharded model's gradients are summed over the ranks into `sums`."""
+        return (
+            self.sharding.collecting(sums, squares) if self.sharding else contextlib.nullcontext()
+        )
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

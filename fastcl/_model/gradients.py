@@ -1,12 +1,13 @@
 """The gradients of many parameters as one vector."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fastcl._foreach import for_pairs
 from fastcl._precision import HALVES
+from fastcl._ranks import ALONE, Ranks
 
 
 def require_gradients(parameters: Iterable[Tensor]) -> None:
@@ -17,8 +18,8 @@ def require_gradients(parameters: Iterable[Tensor]) -> None:
 class FlatLayout:
     """Lays parameters end to end, in at least float32, on the device of the first."""
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, parameters: Iterable[Tensor], shards: Ranks = ALONE) -> None:
+        self.parameters, self.shards = list(parameters), shards
         require_gradients(self.parameters)
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.size = sum(self.sizes)
@@ -58,6 +59,9 @@ class FlatLayout:
         if is_first:
             vector.zero_()
 
+    def add(self, vector: Tensor, grads: Mapping[Tensor, Tensor]) -> None:
+        self._fill(vector, [grads.get(parameter) for parameter in self.parameters], add=True)
+
     @torch.no_grad()
     def _fill(self, vector: Tensor, grads: Sequence[Tensor | None], add: bool = False) -> None:
         pairs = list(zip(self._views(vector), grads, strict=True))
@@ -76,9 +80,9 @@ class FlatLayout:
         # Even a zero gradient would let momentum and weight decay move an idle parameter.
         idle = [view for p, view in zip(self.parameters, views, strict=True) if p.grad is None]
         flags = [torch.stack(torch._foreach_norm(idle, 1)) != 0] if idle else []
-        flags += [] if condition is None else [condition[None]]
-        answers = torch.cat(flags).tolist() if flags else []
-        if condition is not None and not answers.pop():
+        flags += [] if condition is None else [~condition[None]]
+        answers = self.shards.any(torch.cat(flags)).tolist() if flags else []
+        if condition is not None and answers.pop():
             return False
         within_range = {
             dtype: self._views(vector.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))

@@ -30,9 +30,10 @@ class Names:
         if [*last] == [*current] and all(map(operator.is_, last.values(), current.values())):
             return {}
         names = {id(tensor): name for name, tensor in current.items()}
-        moves = {
-            old: new for old, tensor in last.items() if (new := names.get(id(tensor), old)) != old
-        }
+        # Sharding replaces every tensor, and trainers add checkpoint wrappers along with it.
+        wrapped = {name.replace("_checkpoint_wrapped_module.", ""): name for name in current}
+        now = {old: names.get(id(tensor)) or wrapped.get(old, old) for old, tensor in last.items()}
+        moves = {old: new for old, new in now.items() if new != old}
         protected = {name for values in kept for name in values if name in last}
         for values in kept:
             moved = {new: values.pop(old) for old, new in moves.items() if old in values}
@@ -40,12 +41,8 @@ class Names:
                 values.pop(name, None)
             values |= moved
 
-        known = {id(tensor) for tensor in last.values()}
-        added = [
-            name
-            for name, tensor in current.items()
-            if isinstance(tensor, nn.Parameter) and id(tensor) not in known and name not in last
-        ]
+        known = {*last, *now.values()}
+        added = [n for n, t in current.items() if isinstance(t, nn.Parameter) and n not in known]
         if added and (lost := protected - moves.keys() - current.keys()):
             _warn(f"{min(lost)} is gone, and nothing protects the new {added[0]}")
         elif not self._covers_outputs and (adapters := _adapters(moves, protected, added)):

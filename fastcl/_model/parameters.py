@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastcl._model.sharding import is_shard
 from fastcl._model.wrappers import parameters_by_name
 from fastcl._precision import at_least_float32
 
@@ -52,6 +53,8 @@ def following(
     if kept.shape == current.shape:
         # What a validation step made in inference mode cannot join a graph.
         return kept.to(current.device, dtype, copy=kept.is_inference())
+    if is_shard(current):
+        raise ValueError(f"{name} has changed its shape, which a sharded parameter's state cannot")
     if not fits_within(kept.shape, current.shape):
         raise ValueError(
             f"{name} shrank from {list(kept.shape)} to {list(current.shape)}; a parameter may only "

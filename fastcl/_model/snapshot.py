@@ -11,7 +11,9 @@ from fastcl._model.adapters import Adapters
 from fastcl._model.names import Names
 from fastcl._model.parameters import ByName, cloned, following
 from fastcl._model.passes import extra_pass
+from fastcl._model.sharding import is_shard
 from fastcl._model.wrappers import plain_name
+from fastcl._ranks import Ranks
 
 
 class _Shared:
@@ -71,8 +73,8 @@ class Snapshot:
         return Adapters(model, [])
 
     @torch.no_grad()
-    def run(self, model: nn.Module, call: Callable[[], Any]) -> Any:
-        """Runs `call` as an extra pass, while `model` holds the frozen tensors.
+    def run(self, model: nn.Module, call: Callable[[], Any], shards: Ranks) -> Any:
+        """Runs `call` as an extra pass, while `model` holds the frozen tensors on all `shards`.
 
         A tensor that is new since the snapshot is frozen when first seen. One that grew is padded:
         a parameter with zeros, which leaves the old outputs as they were.
@@ -87,7 +89,8 @@ class Snapshot:
             is_buffer = not isinstance(current, nn.Parameter)
             self.tensors[name] = following(name, kept, current, from_current=is_buffer, exact=True)
             frozen[f"model.{path}"] = self.tensors[name]
-        return torch.func.functional_call(_Caller(model, call), frozen)
+        shards.meet()
+        return torch.func.functional_call(_Caller(model, call, shards), frozen)
 
     def _follow(self, model: nn.Module) -> ByName:
         tensors = _tensors_of(model)
@@ -98,6 +101,8 @@ class Snapshot:
                 # It has been pruned, and the frozen model has not.
                 self.tensors[f"{old}_mask"] = torch.ones_like(named[f"{old}_mask"])
         for name, shared in list(self._shared.items()):
+            if name in named and is_shard(named[name]) and not is_shard(shared.parameter):
+                shared = self._shared[name] = _Shared(named[name])  # It is still the model's own.
             if shared.has_changed():
                 message = (
                     f"{name} was frozen, so the strategy kept no copy, and its change now counts "
@@ -112,13 +117,15 @@ class Snapshot:
 class _Caller(nn.Module):
     """Lets `functional_call` cover a user's function that takes the model, not just `forward`."""
 
-    def __init__(self, model: nn.Module, call: Callable[[], Any]) -> None:
+    def __init__(self, model: nn.Module, call: Callable[[], Any], shards: Ranks) -> None:
         super().__init__()
-        self.model, self.call = model, call
+        self.model, self.call, self.shards = model, call, shards
 
     def forward(self) -> Any:
         with extra_pass(self.model):
-            return self.call()
+            result = self.call()
+        self.shards.meet()
+        return result
 
 
 def _sum(parameter: Tensor) -> Tensor:

@@ -7,10 +7,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 # Matched by name, since importing them is slow or needs another package.
 _SHARDING_WRAPPERS = {
-    "FullyShardedDataParallel": "FSDP",
-    "FSDPModule": "FSDP (fully_shard)",
+    "FullyShardedDataParallel": "FullyShardedDataParallel (FSDP1)",
     "DeepSpeedEngine": "DeepSpeed",
-    "DTensor": "tensor parallelism (DTensor)",
 }
 
 
@@ -48,12 +46,12 @@ def may_be_compiled() -> bool:
 def check_supported(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    for kind in {type(part) for part in (*model.modules(), *model.parameters())}:
+    for kind in set(map(type, model.modules())):
         for base in kind.__mro__:
             if base.__name__ in _SHARDING_WRAPPERS:
                 raise TypeError(
-                    f"{_SHARDING_WRAPPERS[base.__name__]} is not supported: a strategy needs whole "
-                    "parameters on every rank. Use DistributedDataParallel."
+                    f"{_SHARDING_WRAPPERS[base.__name__]} is not supported; use "
+                    "DistributedDataParallel or fully_shard"
                 )
     if any(isinstance(part, DistributedDataParallel) for part in unwrapped(model).modules()):
         raise TypeError("DistributedDataParallel must wrap the whole model, not a part of it")

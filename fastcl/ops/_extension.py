@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastcl._precision import FLOATS
 
-INTERFACE = 8  # Must equal the number in csrc/module.cpp.
+INTERFACE = 9  # Must equal the number in csrc/module.cpp.
 _TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
 
 

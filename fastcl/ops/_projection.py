@@ -42,15 +42,19 @@ def gem_project(
     return cast(_project(*inputs, margin, ridge, native), grad.dtype)
 
 
-def project_reference(grad: Tensor, rows: Tensor, margin: float, ridge: float) -> Tensor:
-    """The projection in plain PyTorch."""
-    width = max(1024, (_CPU_CHUNK if grad.is_cpu else _ACCELERATOR_CHUNK) // (len(rows) + 1))
-    chunks = list(zip(rows.split(width, 1), grad.split(width), strict=True))
+def gram_of(grad: Tensor, rows: Tensor) -> Tensor:
+    """The float64 Gram matrix of the rows and, last, the gradient. It adds up over columns."""
+    if not len(grad) or not use_kernel("project", grad.device, grad.dtype, len(rows)):
+        return _gram_reference(grad, rows)
+    lower = grad.new_zeros(len(rows) + 1, len(rows) + 1, dtype=torch.float64)
+    _launch(grad, rows, 0, 0, None, lower)
+    return lower + lower.tril(-1).T
 
-    gram = grad.new_zeros(len(rows) + 1, len(rows) + 1, dtype=torch.float64)
-    for row_chunk, grad_chunk in chunks:
-        both = torch.cat([row_chunk, grad_chunk[None]]).double()
-        gram += both @ both.T
+
+def project_by_gram(
+    grad: Tensor, rows: Tensor, gram: Tensor, margin: float, ridge: float
+) -> Tensor:
+    """The projection in plain PyTorch. `gram` may cover more columns than these."""
     gram = gram.cpu()
     if not gram.isfinite().all():
         return grad.new_full(grad.shape, math.nan)
@@ -59,9 +63,26 @@ def project_reference(grad: Tensor, rows: Tensor, margin: float, ridge: float) -
 
     weights = sent(solve_dual(gram, margin, ridge, grad.dtype), grad.device)
     result = grad.new_empty(grad.shape)
-    for (row_chunk, grad_chunk), target in zip(chunks, result.split(width), strict=True):
-        target.copy_(torch.addmv(grad_chunk.double(), row_chunk.double().T, weights))
+    for columns in _chunks(grad, rows):
+        result[columns] = torch.addmv(grad[columns].double(), rows[:, columns].double().T, weights)
     return result
+
+
+def project_reference(grad: Tensor, rows: Tensor, margin: float, ridge: float) -> Tensor:
+    return project_by_gram(grad, rows, _gram_reference(grad, rows), margin, ridge)
+
+
+def _gram_reference(grad: Tensor, rows: Tensor) -> Tensor:
+    gram = grad.new_zeros(len(rows) + 1, len(rows) + 1, dtype=torch.float64)
+    for columns in _chunks(grad, rows):
+        both = torch.cat([rows[:, columns], grad[None, columns]]).double()
+        gram += both @ both.T
+    return gram
+
+
+def _chunks(grad: Tensor, rows: Tensor) -> list[slice]:
+    width = max(1024, (_CPU_CHUNK if grad.is_cpu else _ACCELERATOR_CHUNK) // (len(rows) + 1))
+    return [slice(first, first + width) for first in range(0, len(grad), width)]
 
 
 @trial_of("project")
@@ -73,15 +94,25 @@ def _trial(make: MakeInput) -> list[Tensor]:
 def _project_body(grad: Tensor, rows: Tensor, margin: float, ridge: float, native: bool) -> Tensor:
     if not native:
         return project_reference(grad, rows, margin, ridge)
-    grad, result = grad.contiguous(), grad.new_empty(grad.shape)
-    workspace = None
+    _launch(grad, rows, margin, ridge, result := grad.new_empty(grad.shape), None)
+    return result
+
+
+def _launch(
+    grad: Tensor,
+    rows: Tensor,
+    margin: float,
+    ridge: float,
+    result: Tensor | None,
+    gram: Tensor | None,
+) -> None:
+    grad, workspace = grad.contiguous(), None
     if _extension.is_cuda(grad.device):
         with _extension.cuda_target(grad.device) as (index, _):
             size = _extension.cuda.project_workspace_bytes(index, *rows.shape)
         workspace = grad.new_empty(size, dtype=torch.uint8)
-    arrays = _extension.addresses(grad, rows, result, workspace)
+    arrays = _extension.addresses(grad, rows, result, workspace, gram)
     _extension.launch("project", grad, *rows.shape, *rows.stride(), margin, ridge, *arrays)
-    return result
 
 
 _project = define(

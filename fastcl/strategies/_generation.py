@@ -26,6 +26,7 @@ _AS_PREDICTED = {
     "num_return_sequences": 1,
     "min_new_tokens": 1,
     "use_cache": True,
+    "synced_gpus": False,  # Its own collectives would come between ours.
     "return_dict_in_generate": False,
 }
 

@@ -1,5 +1,6 @@
 """The step that GEM and A-GEM share."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +14,9 @@ from fastcl._model.gradients import FlatLayout
 from fastcl._model.parameters import trainable
 from fastcl._model.passes import outside_inference_mode
 from fastcl._precision import without_autocast
+from fastcl._ranks import Ranks
 from fastcl.ops import gem_project
+from fastcl.ops._projection import gram_of, project_by_gram
 
 # Writes this rank's part of the gradient of each constraint in the range, into as many rows.
 Fill = Callable[[FlatLayout, range, Tensor], None]
@@ -42,24 +45,25 @@ class Projector:
     @outside_inference_mode()
     def project(self, model: BoundModel, count: int, fill: Fill) -> None:
         parameters = trainable(model.module)
-        layout = FlatLayout(parameters.values())
+        layout = FlatLayout(parameters.values(), shards := model.shards)
         self._fit(layout, count, [(name, [*value.shape]) for name, value in parameters.items()])
         self._refresh(model, layout, fill)
 
         grad, rows = layout.current(), self._rows
-        projected = gem_project(grad, rows, margin=self.margin, ridge=self.ridge)
+        projected = _projected(grad, rows, shards, self.margin, self.ridge)
         # A scaler has already looked for overflow, so we must neither hide one nor add one.
-        if not layout.assign(projected, projected.sum().isfinite()) and grad.isfinite().all():
+        is_assigned = layout.assign(projected, projected.sum().isfinite())
+        if not is_assigned and not shards.any(~grad.isfinite().all()):
             self._warn_of_overflow()
-            rows[~rows.isfinite().all(1)] = 0
-            projected = gem_project(grad, rows, margin=self.margin, ridge=self.ridge)
+            rows[shards.any(~rows.isfinite().all(1))] = 0
+            projected = _projected(grad, rows, shards, self.margin, self.ridge)
             layout.assign(projected, projected.isfinite().all())
         if self.projects_step and not (model.step_follows_gradient or model.is_repeating):
             del grad, projected
             self._start = layout, layout.weights()
 
     @outside_inference_mode()
-    def project_step(self) -> None:
+    def project_step(self, shards: Ranks) -> None:
         """Corrects the change of the weights since `project`, so that it opposes no row.
 
         A weight that the optimizer left alone stays so: it may be masked, or not its to train.
@@ -67,27 +71,36 @@ class Projector:
         if self._start is None:
             return
         (layout, descent), self._start = self._start, None
-        rounding = 4 * torch.finfo(layout.dtype).eps * descent.abs().max()
+        largest = descent.abs().max() if layout.size else descent.new_zeros(())
+        rounding = 4 * torch.finfo(layout.dtype).eps * shards.largest(largest)
         descent -= layout.weights()
         is_moved = descent != 0
         rows = self._rows.mul_(is_moved) if self.refresh_every == 1 else self._rows * is_moved
-        change = descent.sub_(gem_project(descent, rows))
+        change = descent.sub_(_projected(descent, rows, shards))
         # Plain SGD strays only by its rounding, and an overflow makes the change NaN.
-        layout.move_by(change.where(change.norm() > rounding, 0))
+        length = shards.add_up(change.norm().square()).sqrt()
+        layout.move_by(change.where(length > rounding, 0))
 
     def state(self) -> dict[str, Any] | None:
         """The rows, if the next step may use them again."""
         if self.refresh_every == 1 or not self._steps:
             return None
-        return {"rows": self._rows.clone(), "shapes": dict(self._shapes), "steps": self._steps}
+        parts = self._rows.split([math.prod(shape) for _, shape in self._shapes], 1)
+        pairs = zip(self._shapes, parts, strict=True)
+        rows = {name: part.reshape(len(part), *shape).clone() for (name, shape), part in pairs}
+        return {"rows": rows, "steps": self._steps}
 
     def resumed(self, state: Mapping[str, Any] | None) -> "Projector":
         """A projector with the same settings, and the rows of `state`."""
         projector = Projector(self.margin, self.ridge, self.refresh_every, self.projects_step)
-        if state is not None:
-            projector._rows = state["rows"].clone()
-            projector._shapes = list(state["shapes"].items())
-            projector._steps = checked_integer("steps", state["steps"])
+        if state is None:
+            return projector
+        rows, projector._steps = state["rows"], checked_integer("steps", state["steps"])
+        if isinstance(rows, Tensor):  # Formats 1 and 2 have them joined.
+            projector._rows, projector._shapes = rows.clone(), list(state["shapes"].items())
+        else:
+            projector._rows = torch.cat([part[..., None].flatten(1) for part in rows.values()], 1)
+            projector._shapes = [(name, [*part.shape[1:]]) for name, part in rows.items()]
         return projector
 
     def _fit(self, layout: FlatLayout, count: int, shapes: list[tuple[str, list[int]]]) -> None:
@@ -103,7 +116,7 @@ class Projector:
         rows = self._rows[due.start :: stride]
         with torch.enable_grad(), model.extra_pass(), without_autocast(layout.device):
             fill(layout, due, rows)
-        if (ranks := model.ranks).size > 1:
+        if (ranks := model.replicas).size > 1:
             for part in [rows] if stride == 1 else rows:
                 ranks.add_up(part)
         self._steps += 1
@@ -112,4 +125,13 @@ class Projector:
         if not self._has_warned:
             self._has_warned = True
             message = "a gradient on the memory is not finite; steps ignore it while it is so"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+
+def _projected(
+    grad: Tensor, rows: Tensor, shards: Ranks, margin: float = 0, ridge: float = 0
+) -> Tensor:
+    """Each shard has some of the columns. Only their Gram matrix travels."""
+    if shards.size == 1:
+        return gem_project(grad, rows, margin=margin, ridge=ridge)
+    return project_by_gram(grad, rows, shards.add_up(gram_of(grad, rows)), margin, ridge)

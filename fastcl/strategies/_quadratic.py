@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastcl._model.parameters import ByName, cloned, following
+from fastcl._ranks import Ranks
 from fastcl.ops._pull import Term, penalty
 
 
@@ -13,9 +14,13 @@ class QuadraticPenalty:
     """An importance and an anchor for some of a model's parameters, by name."""
 
     def __init__(self, importance: ByName, anchor: ByName) -> None:
-        # A parameter that nothing depended on is left out, and so gets no gradient of zeros.
-        self.importance = {name: value for name, value in importance.items() if value.any()}
-        self.anchor = {name: anchor[name] for name in self.importance}
+        self.importance, self.anchor = importance, {name: anchor[name] for name in importance}
+
+    @staticmethod
+    def of(importance: ByName, anchor: ByName, shards: Ranks) -> "QuadraticPenalty":
+        """A parameter that nothing depended on is left out, and so gets no gradient of zeros."""
+        used = set().union(*shards.gather({name for name in importance if importance[name].any()}))
+        return QuadraticPenalty({k: v for k, v in importance.items() if k in used}, anchor)
 
     def terms(self, parameters: ByName) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
         """The name, parameter, importance and anchor of each term that still has a parameter."""

@@ -1,7 +1,9 @@
 """Saves and restores all that a strategy holds, and checks whose state it is given."""
 
 import contextlib
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from fastcl._model.bound import BoundModel
 from fastcl._model.names import Names
 from fastcl._model.parameters import ByName, fits_within
 from fastcl._model.passes import outside_inference_mode
+from fastcl._model.sharding import Sharding, sharding_of, whole_shape
 from fastcl._model.wrappers import parameters_by_name
 from fastcl._ranks import Ranks
+from fastcl.strategies import _checkpoint
 from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
 from fastcl.strategies._memory.reservoir import Reservoir
 
@@ -30,6 +34,7 @@ class Resumable:
         self._generator = torch.Generator().manual_seed(seed % 2**64)
         self._names = Names()
         self._adapters: Adapters | None = None  # those that acted when the last task ended
+        self._holds_shards = sharding_of(bound_model.module) is not None
 
     @property
     def generator(self) -> torch.Generator:
@@ -44,6 +49,8 @@ class Resumable:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's tensors and plain values, without the model or our own arguments."""
+        if not self.bound_model.sharding and sharding_of(self.bound_model.module):
+            raise TypeError("on a sharded model, use save_checkpoint and load_checkpoint")
         state = self._whole_state()
         if unsaved := self._unsaved():
             warn_of_unsaved(type(self).__name__, unsaved)
@@ -55,8 +62,26 @@ class Resumable:
         _check_source(type(self), state)
         if state.get("unsaved") and not overrides(type(self), "load_state_dict"):
             warn_of_unsaved(type(self).__name__, state["unsaved"])
-        with outside_inference_mode():
+        with outside_inference_mode(), self._collective() as sharding:
+            if sharding:  # The state is of the whole model.
+                if state["rank"][1] > 1:
+                    _check_rank(sharding.ranks, *state["rank"])
+                state = _checkpoint.sharded(copied(state), self.named_parameters(), sharding.ranks)
             self._load_whole_state(state)
+
+    def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the state of all ranks through `torch.distributed.checkpoint`. Collective."""
+        with self._collective():
+            ranks = self.bound_model.ranks
+            state = ranks.together(self.state_dict)
+            _checkpoint.write(Path(folder), state, self.named_parameters(), ranks)
+
+    def load_checkpoint(self, folder: str | os.PathLike[str]) -> None:
+        """Resumes from `save_checkpoint`, on any number of ranks, sharded or not. Collective."""
+        with outside_inference_mode(), self._collective():
+            parameters, ranks = self.named_parameters(), self.bound_model.ranks
+            state = ranks.together(lambda: _checkpoint.read(Path(folder), parameters, ranks))
+            self.load_state_dict(state)
 
     def get_extra_state(self) -> Any:
         """What a resumed run needs: tensors and plain values, in any nest of lists and dicts.
@@ -81,9 +106,20 @@ class Resumable:
         """What must be renamed along with a parameter."""
         return []
 
+    @contextlib.contextmanager
+    def _collective(self) -> Iterator[Sharding | None]:
+        """As the bound model's. The state follows a model that has been sharded since."""
+        with self.bound_model.collective() as sharding:
+            if sharding and not self._holds_shards:
+                with outside_inference_mode():
+                    whole = self._whole_state(), self.named_parameters(), sharding.ranks
+                    self._load_whole_state(_checkpoint.sharded(*whole))
+                self._holds_shards = True
+            yield sharding
+
     def _whole_state(self) -> dict[str, Any]:
         ranks = self.bound_model.ranks
-        shapes = {name: list(value.shape) for name, value in self.named_parameters().items()}
+        shapes = {name: list(whole_shape(value)) for name, value in self.named_parameters().items()}
         state = {
             "format": STATE_FORMAT,
             "strategy": type(self).__name__,
@@ -169,14 +205,14 @@ def _check_rank(ranks: Ranks, rank: int, size: int) -> None:
     if (rank, size) != (ranks.rank, ranks.size):
         raise ValueError(
             f"state is from rank {rank} of {size}, and this is rank {ranks.rank} of {ranks.size}; "
-            "save and load one state per rank, with the model wrapped"
+            "save and load one state per rank, with the model wrapped, or use save_checkpoint"
         )
 
 
 def _check_shapes(parameters: ByName, shapes: Mapping[str, list[int]]) -> None:
     for name, shape in shapes.items():
-        if name not in parameters or not fits_within(shape, parameters[name].shape):
-            here = list(parameters[name].shape) if name in parameters else "missing"
+        if name not in parameters or not fits_within(shape, whole_shape(parameters[name])):
+            here = list(whole_shape(parameters[name])) if name in parameters else "missing"
             raise ValueError(
                 f"state is from another model: {name} was {shape} and is {here} here; "
                 "build the model as it was saved, then load"

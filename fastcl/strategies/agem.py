@@ -54,7 +54,7 @@ class AGEM(PooledStrategy):
 
     def after_step(self) -> None:
         super().after_step()
-        self._projector.project_step()
+        self._projector.project_step(self.bound_model.shards)
 
     def _fill(self, layout: FlatLayout, _: range, rows: Tensor) -> None:
         drawn = self._draw_from(self._memories, self.sample_size)

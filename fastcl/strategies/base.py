@@ -1,8 +1,9 @@
 """The hooks that every strategy offers to a training loop."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,8 @@ from fastcl._model.batches import Batch, Forward
 from fastcl._model.bound import BoundModel
 from fastcl._model.losses import LossFunction
 from fastcl._model.passes import outside_inference_mode
-from fastcl._model.wrappers import check_supported
+from fastcl._model.sharding import may_be_sharded, sharding_of
+from fastcl._model.wrappers import check_supported, unwrapped
 from fastcl._precision import without_autocast
 from fastcl.strategies._state import Resumable, overrides
 from fastcl.strategies._stepping import (
@@ -24,6 +26,9 @@ from fastcl.strategies._stepping import (
     follows_gradient,
     step_with,
 )
+
+_Hook = TypeVar("_Hook", bound=Callable[..., Any])
+_HOOKS = "penalty", "before_step", "after_step", "end_task"
 
 
 class Options(TypedDict, total=False):
@@ -37,6 +42,33 @@ class Options(TypedDict, total=False):
     batch_format: BatchFormat | None
 
 
+def _collective(hook: _Hook) -> _Hook:
+    """On a sharded model, the hook sees this rank's shards, and may run any passes."""
+
+    @functools.wraps(hook)
+    def run(self: "Strategy", *arguments: Any, **keywords: Any) -> Any:
+        if not may_be_sharded():
+            return hook(self, *arguments, **keywords)
+        with self._collective() as sharding:
+            if sharding:
+                _check_shardable(type(self))
+            result = hook(self, *arguments, **keywords)
+            return sharding.with_gradient_taken(result) if sharding and is_penalty else result
+
+    is_penalty = hook.__name__ == "penalty"
+    vars(run)["is_collective"] = True
+    return cast(_Hook, run)
+
+
+def _check_shardable(cls: type["Strategy"]) -> None:
+    hooks = (getattr(cls, name) for name in (*_HOOKS, "remember_task"))
+    if not cls.is_shardable and any(not hook.__module__.startswith("fastcl.") for hook in hooks):
+        raise TypeError(
+            f"the hooks of {cls.__name__} would see only this rank's shard of each parameter; if "
+            "they allow that, set is_shardable = True, as docs/own-method.md explains"
+        )
+
+
 class Strategy(Resumable):
     """A continual-learning method, as hooks around the user's own optimizer step.
 
@@ -47,7 +79,7 @@ class Strategy(Resumable):
     `get_extra_state` and `set_extra_state`. `docs/own-method.md` writes one out.
 
     Args:
-        model: Any module, also compiled or inside `DistributedDataParallel`. It is not changed.
+        model: Any module: also compiled, in `DistributedDataParallel`, or under `fully_shard`.
         forward: `forward(model, batch)` gives the logits. By default a batch is
             `(*inputs, target)`, and this is `model(*inputs)`; or a mapping, and `model(**batch)`.
         loss: `loss(output, batch)` gives the mean loss; by default cross-entropy with the target,
@@ -69,6 +101,14 @@ class Strategy(Resumable):
 
     # If so, a trainer weighs it by the batch's labels, like the loss.
     is_penalty_over_batch = False
+    # Whether a subclass's own hooks are right when each parameter is this rank's shard.
+    is_shardable = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in _HOOKS:
+            if not hasattr(hook := getattr(cls, name), "is_collective"):
+                setattr(cls, name, _collective(hook))
 
     def __init__(
         self,
@@ -98,6 +138,10 @@ class Strategy(Resumable):
     @model.setter
     def model(self, model: nn.Module) -> None:
         check_supported(model)
+        if self._holds_shards and not sharding_of(unwrapped(model)):
+            raise ValueError(
+                "the state is sharded; move it with save_checkpoint and load_checkpoint"
+            )
         self.bound_model.bind(model)
 
     @property
@@ -133,17 +177,21 @@ class Strategy(Resumable):
             return self._optimize(lambda: self._batch_loss(batch), optimizer)
         return self._optimize(lambda: self._batch_loss(batch) + self.penalty(batch), optimizer)
 
+    @_collective
     def penalty(self, batch: Batch) -> Tensor:
         """A 0-d tensor to add to the loss of `batch`."""
         return torch.zeros((), device=self.bound_model.device)
 
+    @_collective
     def before_step(self) -> None:
         """Call when the gradients are complete and unscaled, before clipping them. Collective."""
         self.bound_model.steps_begun += 1
 
+    @_collective
     def after_step(self) -> None:
         """Call after the optimizer's step."""
 
+    @_collective
     def end_task(self, loader: Iterable[Batch]) -> None:
         """Records what must be kept of the task in `loader`. If it fails, nothing has changed.
 
@@ -251,6 +299,9 @@ class Strategy(Resumable):
 
     def _batch_loss(self, batch: Batch) -> Tensor:
         bound = self.bound_model
+        if may_be_sharded():
+            with self._collective():
+                bound.loss_for(batch)  # Its probe may be due on some ranks alone.
         loss = bound.loss_of(bound.forward(bound.model, batch), batch)
         if not self._has_seen_targets:
             self._has_seen_targets = True

@@ -19,6 +19,7 @@ from fastcl._model.gradients import FlatLayout
 from fastcl._model.layer_inputs import embed, layers_named
 from fastcl._model.parameters import cloned, trainable
 from fastcl._model.probes.padding import is_tokenized
+from fastcl._model.sharding import part_of, whole_shape
 from fastcl._model.snapshot import Snapshot
 from fastcl.strategies._memory.draw import as_penalty
 from fastcl.strategies._memory.pieces import piecewise
@@ -137,7 +138,7 @@ class EmbeddingRegularization(EpisodicStrategy):
         if not self._memories or not self.strength:
             return loss
         penalty = self.penalty(batch)
-        if self.bound_model.ranks.size == 1 and penalty.requires_grad:
+        if penalty.requires_grad and (self._holds_shards or self.bound_model.ranks.size == 1):
             ready = [penalty]  # A closure must compute it anew.
             return loss + self._optimize(
                 lambda: ready.pop() if ready else self.penalty(batch), optimizer
@@ -164,9 +165,7 @@ class EmbeddingRegularization(EpisodicStrategy):
             step.distances = distances.detach()
         if self.sampling == "reference":
             step.batch_directions.append(self._reference_directions([self.bound_model.cut(batch)]))
-        if (
-            self.bound_model.ranks.size == 1
-        ):  # With several, it waits for before_step, which is collective.
+        if self.bound_model.ranks.size == 1:  # Several ranks wait for before_step.
             self._reweight(step)
         return self.strength * as_penalty(total, self.bound_model)
 
@@ -206,9 +205,9 @@ class EmbeddingRegularization(EpisodicStrategy):
             sums = self.bound_model.ranks.add_up(
                 torch.cat([seen.sum(0), seen.new_full((1,), len(seen))])
             )
+            directions = self._reference_directions(step.chunks)  # on every rank
             if step.chunks:
-                cosines = self._reference_directions(step.chunks) * sums[:-1] / sums[-1]
-                step.distances = 1 - cosines.sum(1)
+                step.distances = 1 - (directions * sums[:-1] / sums[-1]).sum(1)
 
         if self.sampling == "frequency":
             for draw, targets in zip(step.draws, self._targets, strict=True):
@@ -255,7 +254,8 @@ class EmbeddingRegularization(EpisodicStrategy):
 
     def _reference_directions(self, chunks: list[Samples]) -> Tensor:
         """Unit vectors, [B, E]. Any dimensions between are averaged, since they may be ragged."""
-        embeddings = self._reference.run(self.bound_model.module, lambda: self._embed(chunks))
+        bound = self.bound_model
+        embeddings = self._reference.run(bound.module, lambda: self._embed(chunks), bound.shards)
         pooled = []
         for chunk, value in zip(chunks, embeddings, strict=True):
             if (
@@ -264,7 +264,7 @@ class EmbeddingRegularization(EpisodicStrategy):
             ):
                 value = value.where(sent(mask, value.device)[..., None] != 0, 0)
             pooled.append(value.reshape(len(value), -1, value.shape[-1]).mean(1))
-        return normalize(torch.cat(pooled))
+        return normalize(torch.cat(pooled)) if pooled else torch.zeros(0, 0, device=bound.device)
 
     def _add_memory(self, memory: TaskMemory) -> None:
         embeddings = self.bound_model.ranks.together(lambda: self._first_embeddings(memory))
@@ -290,10 +290,7 @@ class EmbeddingRegularization(EpisodicStrategy):
         """With NaN at the tokens that the loss ignores, such as padding."""
         if embeddings.ndim == 2:
             return embeddings
-        with (
-            self.bound_model.extra_pass(),
-            contextlib.suppress(ValueError),
-        ):  # It may give no logits.
+        with self.extra_pass(), contextlib.suppress(ValueError):  # It may give no logits.
             missing = self.scored_outputs(self._placed(samples).batch).isnan()
             for dim in (-1, 1) if missing.ndim == embeddings.ndim else ():
                 if (ignored := missing.all(dim)).shape == embeddings.shape[:-1] and ignored.any():
@@ -326,10 +323,10 @@ def _random_snapshot(model: nn.Module, generator: torch.Generator) -> Snapshot:
     """The model with each trainable matrix drawn anew, scaled by its number of inputs."""
     snapshot = Snapshot.of(model)
     for name, parameter in trainable(model).items():
-        if parameter.ndim > 1 and parameter.numel():
-            noise = torch.randn(parameter.shape, generator=generator, device="cpu")
+        if len(shape := whole_shape(parameter)) > 1 and shape.numel():
+            noise = part_of(torch.randn(shape, generator=generator, device="cpu"), parameter)
             # Halved, so that recurrent weights contract.
-            snapshot.tensors[name].copy_(noise * 0.5 * parameter[0].numel() ** -0.5)
+            snapshot.tensors[name].copy_(noise * 0.5 * shape[1:].numel() ** -0.5)
     return snapshot
 
 

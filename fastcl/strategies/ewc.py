@@ -14,6 +14,7 @@ from fastcl._model.batches import Batch, Samples, first_two, require_samples
 from fastcl._model.losses import Loss
 from fastcl._model.outputs import checked_outputs
 from fastcl._model.parameters import ByName, cloned, copy_of
+from fastcl._ranks import Ranks
 from fastcl.strategies._fisher.objectives import MOST_PASSES, model_labels, true_labels
 from fastcl.strategies._fisher.progress import Progress
 from fastcl.strategies._fisher.total import MakeObjectives, sum_squared_gradients
@@ -99,17 +100,17 @@ class EWC(Strategy):
         if not self.strength:
             return zero
         half = 0.5 if isinstance(self.strength, str) else self.strength / 2
-        return self._quadratic.value(
-            self._protected_parameters(), half, zero + half * self._constant
-        )
+        shards = self.bound_model.shards
+        start = zero + half * self._constant / shards.size
+        return shards.total(self._quadratic.value(self._protected_parameters(), half, start))
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         old = list(self._quadratic.terms(self._protected_parameters()))  # Any refusal comes early.
         importance, parameters = self._fisher(loader, generator), self.named_parameters()
         if self.strength == "auto":
-            _normalise(importance)
+            _normalise(importance, self.bound_model.shards)
         anchor = {name: copy_of(parameters[name]) for name in importance}
-        constant = self._constant
+        constant, shards = self._constant, self.bound_model.shards
         for name, parameter, old_importance, old_anchor in old:
             new, here = importance.get(name, 0), copy_of(parameter)
             if self.decay is not None:
@@ -118,12 +119,12 @@ class EWC(Strategy):
             importance[name] = new + old_importance
             old_share = torch.where(old_importance > 0, old_importance / importance[name], 0)
             anchor[name] = torch.lerp(here, old_anchor, old_share)
-            constant += float((new * old_share * (here - old_anchor).square()).sum())
+            constant += float(shards.total((new * old_share * (here - old_anchor).square()).sum()))
         if self.strength == "auto":
             importance = {
                 name: value.clamp_(max=_MOST_IMPORTANCE) for name, value in importance.items()
             }
-        self._quadratic, self._constant = QuadraticPenalty(importance, anchor), constant
+        self._quadratic, self._constant = QuadraticPenalty.of(importance, anchor, shards), constant
 
     def _fisher(self, loader: Iterable[Batch], generator: torch.Generator) -> ByName:
         ranks, batches = self.bound_model.ranks, self.bound_model.cut_each(loader)
@@ -143,7 +144,7 @@ class EWC(Strategy):
         count = sum(ranks.gather(rank_count))
         require_samples(count)
         for name, total in totals.items():
-            if not ranks.add_up(total).div_(count).isfinite().all():
+            if not self.bound_model.replicas.add_up(total).div_(count).isfinite().all():
                 raise ValueError(
                     f"the Fisher of {name} is not finite; check the data, and if training "
                     "diverged, lower the strength or the learning rate"
@@ -197,10 +198,10 @@ class EWC(Strategy):
         self._quadratic, self._constant = QuadraticPenalty.from_state(state), constant
 
 
-def _normalise(fisher: ByName) -> None:
+def _normalise(fisher: ByName, shards: Ranks) -> None:
     """In place. Dividing first cannot overflow, however small the Fisher is."""
-    total = sum(float(value.sum()) for value in fisher.values())
-    count = sum(value.numel() for value in fisher.values())
+    total = sum(shards.gather(sum(float(value.sum()) for value in fisher.values())))
+    count = sum(shards.gather(sum(value.numel() for value in fisher.values())))
     for value in fisher.values() if total else ():
         value.div_(total).mul_(_MEAN_IMPORTANCE * count).clamp_(max=_MOST_IMPORTANCE)
 

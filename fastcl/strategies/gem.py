@@ -74,7 +74,7 @@ class GEM(EpisodicStrategy):
 
     def after_step(self) -> None:
         super().after_step()
-        self._projector.project_step()
+        self._projector.project_step(self.bound_model.shards)
 
     def _pass_size(self) -> int:
         """A perceptron's activations are small beside the gradients that GEM holds."""
@@ -85,7 +85,9 @@ class GEM(EpisodicStrategy):
         if self._is_perceptron is None:
             self._is_perceptron = self._shows_perceptron(layout)
         if self._whole_size != self._pass_size():
-            self._whole, self._whole_size = {}, self._pass_size()
+            self._whole_size = self._pass_size()  # Ranks may see larger batches at other steps.
+            for memory, draw in self._whole.items():
+                draw.rechunk(self._in_chunks(memory.groups))
         references = [
             self._draw_from([self._memories[task]], self.sample_size)
             if self.sample_size

@@ -80,7 +80,8 @@ class GeneratedReplay(Strategy):
             raise ValueError(f"prompts must be a list with at least one prompt, got {prompts!r}")
         self._prompts, self._tokenizer = None if prompts is None else list(prompts), tokenizer
         self._drawn: OncePerStep[list[_Text]] = OncePerStep()
-        self._consolidate((), self._generator)
+        with self.bound_model.collective():
+            self._consolidate((), self._generator)
 
     @property
     def is_protecting(self) -> bool:

@@ -87,7 +87,9 @@ class LwF(Strategy):
         if not self.tasks_done or not self.strength:
             return super().penalty(batch)
         with self._teacher_adapters().acting(module := self.bound_model.module):
-            teacher = self._teacher.run(module, lambda: self._logits(batch))
+            teacher = self._teacher.run(
+                module, lambda: self._logits(batch), self.bound_model.shards
+            )
         with self.bound_model.extra_pass():
             student = self._logits(batch)
             # After a state of format 1 or an empty shard, it is inferred from the batch at hand.

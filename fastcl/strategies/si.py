@@ -69,7 +69,8 @@ class SI(Strategy):
     @torch.no_grad()
     def penalty(self, batch: Batch) -> Tensor:
         parameters = self._protected_parameters()
-        return self._quadratic.value(parameters, self.strength, super().penalty(batch))
+        value = self._quadratic.value(parameters, self.strength, super().penalty(batch))
+        return self.bound_model.shards.total(value)
 
     @torch.no_grad()
     def before_step(self) -> None:
@@ -116,7 +117,10 @@ class SI(Strategy):
             path = following(name, self._path[name], parameter) if name in self._path else None
             terms.append(Term(before, parameter, grad, path, before))
         # What is not finite is an overflow, whose step a scaler has skipped.
-        if terms and pull(terms, terms[0].x.new_zeros(())).isfinite():
+        if (
+            terms
+            and self.bound_model.shards.add_up(pull(terms, terms[0].x.new_zeros(()))).isfinite()
+        ):
             self._path.update({name: path for name, _, _, path in steps})
 
     @torch.no_grad()
@@ -140,7 +144,8 @@ class SI(Strategy):
                 )
                 gain = following(name, self._path[name], parameter) / (change**2 + self.damping)
                 importance[name] = (importance.get(name, 0) + gain).clamp(min=0)
-        self._quadratic, self._start, self._path = QuadraticPenalty(importance, ends), ends, {}
+        self._quadratic = QuadraticPenalty.of(importance, ends, self.bound_model.shards)
+        self._start, self._path = ends, {}
 
     def _kept_by_name(self) -> list[dict[str, Any]]:
         return [self._quadratic.importance, self._quadratic.anchor, self._path, self._start]

@@ -23,6 +23,7 @@ def from_bench(name):
 
 check, crossover = from_bench("gpu_check"), from_bench("gpu_crossover")
 Stage, Step = check.Stage, check.Step
+NOTHING = Stage(0, ())
 
 
 def python(title, code, **options):
@@ -37,8 +38,9 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 6), (9, 0)].__getitem__)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some GPU")
 
-    def run(*stages, argv=("--output", str(tmp_path / "new/folder"))):
+    def run(*stages, argv=("--output", str(tmp_path / "new/folder")), on_two=NOTHING):
         monkeypatch.setattr(check, "STAGES", stages)
+        monkeypatch.setattr(check, "ON_TWO_GPUS", on_two)
         with pytest.raises(SystemExit) as ending:
             check.main(argv)
         text = (tmp_path / ("new/folder" if argv else "") / "gpu-report.md").read_text()
@@ -112,6 +114,12 @@ def test_says_what_is_missing(run, step, outcome, message):
     assert message in text
 
 
+@pytest.mark.parametrize(("count", "expected"), [(1, {}), (2, {"sharded": "passed"})])
+def test_sharded_models_need_two_gpus(run, monkeypatch, count, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    assert run(on_two=Stage(60, (python("sharded", ""),)))[:2] == (0, expected)
+
+
 def test_fails_without_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="needs a GPU"):
@@ -120,7 +128,8 @@ def test_fails_without_a_gpu(monkeypatch):
 
 def test_real_steps_fit_ten_minutes_and_name_real_files():
     assert sum(stage.seconds for stage in check.STAGES) <= 570
-    words = {word for stage in check.STAGES for step in stage.steps for word in step.command}
+    stages = *check.STAGES, check.ON_TWO_GPUS
+    words = {word for stage in stages for step in stage.steps for word in step.command}
     paths = {word for word in words if word.startswith(("tests", "bench", "setup"))}
     assert "tests/launch_variants.py" in paths
     assert {path for path in paths if not os.path.exists(ROOT / path)} == set()

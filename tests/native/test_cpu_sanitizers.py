@@ -19,7 +19,7 @@ OVERRUN = """
 import torch
 from fastcl.ops._extension import addresses, launch
 grad, short = torch.ones(4096), torch.ones(4096 - 16)
-launch("project", grad, 1, 4096, 4096, 1, 0.0, 0.0, *addresses(grad, grad, short, None))
+launch("project", grad, 1, 4096, 4096, 1, 0.0, 0.0, *addresses(grad, grad, short, None, None))
 """
 
 

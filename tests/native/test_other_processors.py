@@ -16,7 +16,7 @@ import array, os, sys
 sys.path.insert(0, os.path.dirname(sys.argv[1]))
 from _C import cpu
 grad, row, result = (array.array("f", values) for values in ([-1, 1], [1, 0], [9, 9]))
-cpu.float32.project(1, 1, 2, 2, 1, 0, 0, *(a.buffer_info()[0] for a in (grad, row, result)), 0)
+cpu.float32.project(1, 1, 2, 2, 1, 0, 0, *(a.buffer_info()[0] for a in (grad, row, result)), 0, 0)
 print(cpu.instruction_set(), result.tolist())
 """
 

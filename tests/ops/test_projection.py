@@ -6,6 +6,7 @@ from helpers import assert_near, strided
 
 import fastcl
 from fastcl.ops import gem_project
+from fastcl.ops._projection import gram_of, project_by_gram
 
 FEASIBLE = {torch.float32: 1e-5, torch.float64: 1e-7}
 
@@ -235,3 +236,13 @@ def test_opcheck(kernel, dtype, native):
 def test_bad_argument_is_named(change, error, message):
     with pytest.raises(error, match=message):
         gem_project(**{"grad": torch.zeros(3), "memory_grads": torch.zeros(2, 3)} | change)
+
+
+@pytest.mark.parametrize(("K", "sizes"), [(1, [3, 0]), (7, [300, 299, 1]), (2, [20_000, 70])])
+def test_shards_of_the_columns_give_the_whole_projection(implementation, dtype, K, sizes):
+    grad, rows = (part.to(implementation, dtype) for part in make_problem("any", K, sum(sizes)))
+    shards = list(zip(grad.split(sizes), rows.split(sizes, 1), strict=True))
+    gram, both = sum(gram_of(*shard) for shard in shards), torch.cat([rows, grad[None]]).double()
+    assert_near(gram, both @ both.T, 1e-12)
+    joined = torch.cat([project_by_gram(*shard, gram, 0.5, 1e-3) for shard in shards])
+    assert_near(joined, gem_project(grad, rows, margin=0.5, ridge=1e-3), 1e-5)

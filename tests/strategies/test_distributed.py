@@ -1,16 +1,9 @@
 """Two gloo processes on loopback against one. A single pair of processes runs every job."""
 
-import datetime
-import os
-import subprocess
-import sys
-import warnings
-from pathlib import Path
-
 import pytest
 import torch
-import torch.distributed as dist
 from helpers import assert_near, ragged, reloaded
+from ranks import error_of, results_of, work
 from strategy_cases import (
     METHODS,
     ONLINE,
@@ -132,17 +125,19 @@ def ignored_labels(rank, name):
     return model.state_dict()
 
 
-def error_of(call):
-    try:
-        call()
-    except (RuntimeError, TypeError, ValueError) as error:
-        return str(error)
-    return ""
+def growing_batches(rank):
+    """Each rank meets its largest batch at another step."""
+    torch.manual_seed(0)
+    model, (old,), new = make_model(), make_task(0, 16), make_task(1, 48)
+    gem = GEM(wrapped(model, rank))
+    gem.model.module[1] = nn.Hardswish()  # so that it is no plain perceptron
+    gem.end_task([share(old, rank)])
+    sizes = (2, 4, 4) if rank else (2, 2, 4)
+    train(gem, [[part[:size] for part in batch] for size, batch in zip(sizes, new, strict=True)])
+    return model.state_dict()
 
 
 def misuse(rank):
-    from torch.distributed.fsdp import fully_shard
-
     replay, ewc = (method(wrapped(make_model(), rank)) for method in (Replay, EWC))
     loader, other_rank = [None] if rank else make_task(0), {"rank": [1 - rank, 2]}
     gim = GIM(1, 1, gate="analytic", gate_size=2, gate_features=2)
@@ -155,7 +150,6 @@ def misuse(rank):
         "tasks done": [replay.tasks_done, ewc.tasks_done],
         "other rank": error_of(lambda: replay.load_state_dict(replay.state_dict() | other_rank)),
         "part": error_of(lambda: GEM(nn.Sequential(replay.model))),
-        "fsdp": error_of(lambda: GEM(fully_shard(make_model()))),
     }
 
 
@@ -169,29 +163,14 @@ JOBS = [
     *((ignored_labels, name) for name in ("gem", "agem", "replay")),
     (average_then_project,),
     (opposite_labels,),
+    (growing_batches,),
     (misuse,),
 ]
 
 
-def work(rank, folder):
-    warnings.simplefilter("ignore")
-    store, limit = f"file://{folder}/store", datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", store, limit, world_size=2, rank=rank)
-    results = {(job.__name__, *rest): job(rank, *rest) for job, *rest in JOBS}
-    torch.save(results, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
-
-
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """`results(job, *arguments)` gives each rank's."""
-    folder, tests = tmp_path_factory.mktemp("ranks"), str(Path(__file__).parents[1])
-    variables = {"PYTHONPATH": tests, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    commands = [[sys.executable, __file__, rank, folder] for rank in "01"]
-    workers = [subprocess.Popen(command, env=os.environ | variables) for command in commands]
-    assert [worker.wait() for worker in workers] == [0, 0]
-    by_rank = [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in (0, 1)]
-    return lambda job, *arguments: [own[job.__name__, *arguments] for own in by_rank]
+    return results_of(__file__, 2, tmp_path_factory.mktemp("ranks"))
 
 
 def assert_equal_one_process(first, second, alone):
@@ -247,6 +226,10 @@ def test_gradients_cancel_on_both_ranks(results, job):
         assert grad.flatten().tolist() == pytest.approx([0, 0], abs=1e-7)
 
 
+def test_ranks_may_differ_in_their_batch_sizes(results):
+    assert same_bits(*results(growing_batches))
+
+
 def test_misuse_is_named_on_every_rank(results):
     healthy, failed = results(misuse)
     assert all("rank 1 failed: TypeError" in message for message in healthy["one fails"])
@@ -257,8 +240,7 @@ def test_misuse_is_named_on_every_rank(results):
         assert errors["tasks done"] == [0, 0]
         assert "save and load one state per rank" in errors["other rank"]
         assert "must wrap the whole model" in errors["part"]
-        assert "FSDP" in errors["fsdp"] or "DTensor" in errors["fsdp"]
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[1]), sys.argv[2])
+    work(lambda _: JOBS)

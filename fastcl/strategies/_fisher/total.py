@@ -36,7 +36,8 @@ def sum_squared_gradients(
     parameters = trainable(model.module)
     totals = {p: p.new_zeros(p.shape, dtype=wide_dtype(p)) for p in parameters.values()}
     count, record = 0, None
-    may_record = not is_checkpointed(model.module)  # A record holds every layer's input.
+    # A record holds every layer's input, and gives gradients for whole parameters.
+    may_record = not (is_checkpointed(model.module) or model.sharding)
 
     def add_one_by_one(samples: Samples, remaining: list[Tensor]) -> int:
         counted = 0
@@ -47,7 +48,7 @@ def sum_squared_gradients(
             counted += counts
         return counted
 
-    with torch.enable_grad(), model.extra_pass():
+    with torch.enable_grad(), model.extra_pass(), model.collecting(totals, squares=True):
         for samples in loader:
             remaining, counted = list(totals), samples.size
             if (

@@ -48,11 +48,13 @@ class Draw:
         self.size, self.chunks = size, chunks
         self._model, self._stale, self._notes = model, stale, notes
         # The default losses are means over labels. How another weighs them shows as it runs.
-        self._counts: list[Count] | None = None
-        self.total_count: Count = size
-        if model.loss.is_default:
-            self._counts = [model.loss_for(chunk.batch).label_count(chunk) for chunk in chunks]
-            self.total_count = model.ranks.count(sum(self._counts))
+        self._counts = counts = self._label_counts()
+        self.total_count: Count = size if counts is None else model.ranks.count(sum(counts))
+
+    def rechunk(self, chunks: list[Samples]) -> None:
+        """Takes the same samples in other chunks. Unlike a new draw, that needs no other rank."""
+        self.chunks = chunks
+        self._counts = None if self._counts is None else self._label_counts()
 
     def batches(self) -> list[Batch]:
         """This rank's samples, on the model's device."""
@@ -60,11 +62,8 @@ class Draw:
 
     def mean_loss(self) -> Tensor:
         """The strategy's loss, in the model's own mode. No BatchNorm statistic moves."""
-        weights: list[float] = []
         with self._model.extra_pass(keep_mode=not self._needs_eval()):
-            runs = piecewise(self._run, len(self.chunks), self._model.module)
-            total = self._total(self._shares_of_loss(runs, weights))
-        return total if (factor := self._correction(weights)) == 1 else factor * total
+            return as_penalty(self._share_of_loss(), self._model)
 
     def mean(self, measure: Callable[[Batch, Tensor | None], Tensor]) -> Tensor:
         """The mean of anything, in eval mode. `measure(batch, notes)` gives it for one batch.
@@ -77,15 +76,36 @@ class Draw:
             batches, module = self.batches(), self._model.module
             means = piecewise(lambda i: measure(batches[i], notes[i]), len(batches), module)
             pairs = zip(means, self.chunks, strict=True)
-            return self._total(mean * (chunk.size / self.size) for mean, chunk in pairs)
+            shares = (mean * (chunk.size / self.size) for mean, chunk in pairs)
+            return as_penalty(self._sum(shares), self._model)
 
     def write_gradient(self, layout: FlatLayout, row: Tensor) -> None:
-        """This rank's part of the mean loss's gradient, holding one graph at a time."""
+        """This rank's part of the mean loss's gradient, holding one graph at a time.
+
+        That is the part of its samples; or of a sharded model, its shard of the whole.
+        """
         weights: list[float] = []
-        runs = map(self._run, range(len(self.chunks)))
-        layout.fill_with_gradient(row, self._shares_of_loss(runs, weights))
+        collected: dict[Tensor, Tensor] = {}
+        with self._model.collecting(collected):
+            shares = self._shares_of_loss(map(self._run, range(len(self.chunks))), weights)
+            if self._model.sharding and self._counts is None:
+                shares = iter([self._share_of_loss()])  # Once summed, it cannot be corrected.
+            layout.fill_with_gradient(row, shares)
+        if collected:
+            layout.add(row, collected)
         if (factor := self._correction(weights)) != 1:
             row *= factor
+
+    def _label_counts(self) -> list[Count] | None:
+        if not self._model.loss.is_default:
+            return None
+        return [self._model.loss_for(chunk.batch).label_count(chunk) for chunk in self.chunks]
+
+    def _share_of_loss(self) -> Tensor:
+        weights: list[float] = []
+        runs = piecewise(self._run, len(self.chunks), self._model.module)
+        total = self._sum(self._shares_of_loss(runs, weights))
+        return total if (factor := self._correction(weights)) == 1 else factor * total
 
     def _shares_of_loss(self, runs: Iterator[_Run], weights: list[float]) -> Iterator[Tensor]:
         """Each chunk's loss by its weight. Any that `_correction` needs is added to `weights`."""
@@ -132,8 +152,8 @@ class Draw:
     def _correction(self, weights: list[float]) -> float:
         return sum(chunk.size for chunk in self.chunks) / sum(weights) if weights else 1
 
-    def _total(self, shares: Iterator[Tensor]) -> Tensor:
-        return as_penalty(sum(shares, torch.zeros((), device=self._model.device)), self._model)
+    def _sum(self, shares: Iterator[Tensor]) -> Tensor:
+        return sum(shares, torch.zeros((), device=self._model.device))
 
     def _needs_eval(self) -> bool:
         """BatchNorm cannot train on one sample, and its synchronised form on uneven ranks."""

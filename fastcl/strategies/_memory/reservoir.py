@@ -19,6 +19,7 @@ from fastcl._model.passes import outside_inference_mode, trial_pass
 from fastcl._model.probes.padding import unpacked_texts
 from fastcl._model.probes.trials import Trials
 from fastcl._precision import without_autocast
+from fastcl._ranks import Ranks
 from fastcl.strategies._memory.draw import Draw, warn_if_scattered
 from fastcl.strategies._memory.packing import FLOATS_BY_NAME, dtype_names, packed, unpacked
 from fastcl.strategies._memory.pieces import ChunkSize
@@ -146,15 +147,11 @@ class Reservoir:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's samples, in tensors and plain values."""
-        groups = [
-            packed(samples) | {"notes": notes, "slots": torch.tensor(slots, device="cpu")}
-            for slots, samples, notes in self._slots.take(range(len(self)))
-        ]
         return {
             "capacity": self.capacity,
             "seen": self._seen,
             "generator": self._generator.get_state(),
-            "groups": groups,
+            "groups": _packed(self._slots.take(range(len(self)))),
             "offered": [packed(part) for part in self._offered],
             "dtypes": dtype_names(self._dtypes),
             "batch_sizes": self._chunk_size.state(),
@@ -166,9 +163,7 @@ class Reservoir:
             raise ValueError(f"state has the capacity {state['capacity']}, not {self.capacity}")
         seen = checked_integer("seen", state["seen"])
         generator = torch.Generator().set_state(state["generator"].cpu())
-        slots = Slots(self.capacity)
-        for group in state["groups"]:
-            slots.put(Group(group["slots"].tolist(), unpacked(group), group["notes"]))
+        slots = _slots_in(state)
         offered = [unpacked(part) for part in state["offered"]]
         dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
         self._dtypes, self._chunk_size = dtypes, self._chunk_size.resumed(state.get("batch_sizes"))
@@ -266,6 +261,31 @@ class Reservoir:
         # Notes from before and after a head grew differ in shape.
         joined = [padded_cat(notes, 0, math.nan)] if len(notes) > 1 else notes
         return chunks, joined[0].split([chunk.size for chunk in chunks]) if notes else ()
+
+
+def dealt_reservoir(states: list[dict[str, Any]], ranks: Ranks) -> dict[str, Any]:
+    """This rank's state, from those of any number of ranks."""
+    first, groups = states[0], list[Group]()
+    missing = range(min(first["seen"], first["capacity"]))[ranks.rank :: ranks.size]
+    for state in states:  # Ranks that worked alone each hold all.
+        held = {slot for group in groups for slot in group.slots}
+        groups += _slots_in(state).take(slot for slot in missing if slot not in held)
+    offered = [part for state in states[ranks.rank :: ranks.size] for part in state["offered"]]
+    return first | {"groups": _packed(groups), "offered": offered}
+
+
+def _packed(groups: list[Group]) -> list[dict[str, Any]]:
+    return [
+        packed(samples) | {"notes": notes, "slots": torch.tensor(slots, device="cpu")}
+        for slots, samples, notes in groups
+    ]
+
+
+def _slots_in(state: Mapping[str, Any]) -> Slots:
+    slots = Slots(state["capacity"])
+    for group in state["groups"]:
+        slots.put(Group(group["slots"].tolist(), unpacked(group), group["notes"]))
+    return slots
 
 
 def _form(group: Group) -> int:

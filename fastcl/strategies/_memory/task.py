@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastcl._model.batches import Samples, leaves, require_samples, storable
+from fastcl._model.chunks import join_neighbours
 from fastcl._ranks import Ranks
 from fastcl.strategies._memory.packing import packed, unpacked
 
@@ -68,6 +69,23 @@ class TaskMemory:
         keys = [key for drawn in ranks.gather(_keys(held)) for key in drawn]
         require_samples(len(keys))
         return TaskMemory.of((part for _, part in _below(_cutoff(keys, capacity), held)), ranks)
+
+    @staticmethod
+    def dealt(
+        parts: list["TaskMemory"], ranks: Ranks
+    ) -> tuple["TaskMemory", list[tuple[int, int]]]:
+        """This rank's share of what other ranks held, with each sample's part and index there."""
+        slots = torch.full_like(parts[0].slots, -1)
+        missing = torch.arange(len(slots), device="cpu")[ranks.rank :: ranks.size]
+        groups: list[Samples] = []
+        sources: list[tuple[int, int]] = []
+        for number, part in enumerate(parts):  # Ranks that worked alone each hold all.
+            found, indices = part.locate(missing)
+            slots[missing[found]] = torch.arange(len(found), device="cpu") + len(sources)
+            groups += part.take(indices)
+            sources += [(number, index) for index in indices.tolist()]
+            missing = missing[slots[missing] < 0]
+        return TaskMemory(join_neighbours(groups), slots), sources
 
     def locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Which entries of `positions` this rank holds, and their ascending indices here."""
