@@ -18,10 +18,16 @@ DEVICE = "cuda" if "--cuda" in sys.argv else "cpu"
 
 # Sampled labels are drawn per rank, so they agree only in distribution.
 FOR_PERCEPTRON = {name: make for name, make in STRATEGIES.items() if name != "ewc sampled"}
+# A few steps must show a penalty's effect.
+FOR_PERCEPTRON |= {
+    name: partial(make, strength=20 if name == "lwf" else 200)
+    for name, make in FOR_PERCEPTRON.items()
+    if "ewc" in name or name in ("si", "lwf")
+}
 FOR_PERCEPTRON["ewc auto"] = partial(EWC, strength="auto")
 FOR_LLAMA = {
-    **{name: STRATEGIES[name] for name in ("naive", "gem", "agem", "replay", "si", "lwf")},
-    **{name: STRATEGIES[name] for name in ("online replay", "der++", "embedding distance")},
+    **{name: FOR_PERCEPTRON[name] for name in ("naive", "gem", "agem", "replay", "si", "lwf")},
+    **{name: FOR_PERCEPTRON[name] for name in ("online replay", "der++", "embedding distance")},
     "ewc": partial(EWC, fisher="predicted"),
     "generated": partial(GeneratedReplay, memory_size=6, sample_size=4, max_length=4),
 }
@@ -106,6 +112,6 @@ def weights_of(model):
     return {k: v.full_tensor() if hasattr(v, "full_tensor") else v.clone() for k, v in values}
 
 
-def assert_same_weights(by_rank, alone, tolerance=1e-4):
+def assert_same_weights(by_rank, alone, tolerance=1e-5):
     for weights in by_rank:
         torch.testing.assert_close(weights, alone, rtol=0, atol=tolerance, check_device=False)

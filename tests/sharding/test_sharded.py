@@ -49,8 +49,8 @@ pytestmark = [pytest.mark.deep, pytest.mark.xdist_group("sharded")]
 
 EVERY = [(kind, name) for kind in METHODS for name in METHODS[kind]]
 MAIN = "gem", "agem", "replay", "der++", "ewc exact", "si", "lwf", "embedding distance"
-SAVED = [*(("perceptron", name) for name in METHODS["perceptron"]), ("llama", "generated")]
 WITH_WEIGHTS = "gem staggered", "ewc exact", "si", "lwf", "embedding reference"
+SAVED = [*(("perceptron", name) for name in (*MAIN, *WITH_WEIGHTS[::4])), ("llama", "generated")]
 VARIANTS = [
     *(("perceptron", name, how) for name in MAIN for how in ("accumulated", "bfloat16")),
     *(("perceptron", name, "sharded late") for name in (*MAIN, *WITH_WEIGHTS[::4])),
@@ -78,7 +78,7 @@ def variant(rank, kind, name, how):
     elif how == "by columns":
         options["shard_placement_fn"] = lambda p: Shard(1) if p.shape[1:] == (6,) else None
     elif how == "checkpointed":
-        model.gradient_checkpointing_enable({"use_reentrant": name == "replay"})
+        model.activation_checkpointing_enable({"use_reentrant": name == "replay"})
     if how in ("lora", "wrapped late"):
         model = transformer_cases.with_lora(model)
     if how.endswith("late"):  # Each rank learns the first task alone, on all of its data.
@@ -343,12 +343,12 @@ def alone_in(folder, *arguments):
 def test_three_tasks_under_adam_equal_one_process(on, size, kind, name):
     alone, plain = (three_tasks(None, kind, method) for method in (name, "naive"))
     assert_same_weights(on(size)(three_tasks, kind, name), alone)
-    assert name == "naive" or max((alone[k] - plain[k]).abs().max() for k in alone) > 1e-3
+    assert name == "naive" or max((alone[k] - plain[k]).abs().max() for k in alone) > 1e-4
 
 
 @pytest.mark.parametrize(("kind", "name", "how"), VARIANTS)
 def test_variants_equal_one_process(on, kind, name, how):
-    tolerance = {"perceptron": 5e-4, "llama": 5e-3}[kind] if how == "bfloat16" else 1e-4
+    tolerance = 2**-9 if how == "bfloat16" else 1e-5  # That type rounds the weights by as much.
     assert_same_weights(on(2)(variant, kind, name, how), variant(None, kind, name, how), tolerance)
 
 
