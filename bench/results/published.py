@@ -67,7 +67,7 @@ SETUPS = {
         lambda model: GEM(model, 256, margin=0.5, ridge=1e-3, sample_size=64, refresh_every=3),
         0.1,
     ),
-    "agem": one_pass(lambda model: AGEM(model, 256, sample_size=256), 0.1),
+    "agem": one_pass(lambda model: AGEM(model, 256, sample_size=256, chunk_size=256), 0.1),
     "naive": one_pass(Naive, 0.03),
     "ewc": Setup(partial(EWC, strength=1), (512,), SGD, 1e-3, 256, 10, permutations=10),
     "si": Setup(partial(SI, strength=1), (1000,), Adam, 1e-3, 256, 10, permutations=10),

@@ -42,7 +42,7 @@ class Options(TypedDict, total=False):
     batch_format: BatchFormat | None
 
 
-def _collective(hook: _Hook) -> _Hook:
+def _collective(hook: _Hook, name: str = "") -> _Hook:
     """On a sharded model, the hook sees this rank's shards, and may run any passes."""
 
     @functools.wraps(hook)
@@ -55,7 +55,7 @@ def _collective(hook: _Hook) -> _Hook:
             result = hook(self, *arguments, **keywords)
             return sharding.with_gradient_taken(result) if sharding and is_penalty else result
 
-    is_penalty = hook.__name__ == "penalty"
+    is_penalty = (name or hook.__name__) == "penalty"
     vars(run)["is_collective"] = True
     return cast(_Hook, run)
 
@@ -108,7 +108,7 @@ class Strategy(Resumable):
         super().__init_subclass__(**options)
         for name in _HOOKS:
             if not hasattr(hook := getattr(cls, name), "is_collective"):
-                setattr(cls, name, _collective(hook))
+                setattr(cls, name, _collective(hook, name))
 
     def __init__(
         self,

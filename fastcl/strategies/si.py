@@ -132,7 +132,7 @@ class SI(Strategy):
                 "SI saw no step of this task, and cannot protect it; train with step(), or call "
                 "before_step() and after_step() around the optimizer's own"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         importance = {name: old for name, _, old, _ in self._quadratic.terms(parameters)}
         ends = {}
         for name, parameter in parameters.items():

@@ -9,6 +9,7 @@ from strategy_cases import (
     ONLINE,
     STRATEGIES,
     TwoPart,
+    learn,
     make_model,
     make_task,
     same_bits,
@@ -137,6 +138,20 @@ def growing_batches(rank):
     return model.state_dict()
 
 
+def moved_to_one_process(rank, name):
+    """The weights after one more task on both ranks, and in one process from their checkpoint."""
+    torch.manual_seed(0)
+    tasks = [make_task(index % 2, 32) for index in range(3)]
+    both, alone = STRATEGIES[name](wrapped(make_model(), rank)), STRATEGIES[name](make_model())
+    learn(both, [[share(batch, rank) for batch in task] for task in tasks[:2]])
+    both.save_checkpoint(name)
+    alone.model.load_state_dict(both.model.module.state_dict())
+    alone.load_checkpoint(name)
+    train(both, [share(batch, rank) for batch in tasks[2]])
+    train(alone, tasks[2])
+    return both.model.module.state_dict(), alone.model.state_dict()
+
+
 def misuse(rank):
     replay, ewc = (method(wrapped(make_model(), rank)) for method in (Replay, EWC))
     loader, other_rank = [None] if rank else make_task(0), {"rank": [1 - rank, 2]}
@@ -164,6 +179,7 @@ JOBS = [
     (average_then_project,),
     (opposite_labels,),
     (growing_batches,),
+    *((moved_to_one_process, name) for name in WITH_IDLE_HEADS),
     (misuse,),
 ]
 
@@ -228,6 +244,12 @@ def test_gradients_cancel_on_both_ranks(results, job):
 
 def test_ranks_may_differ_in_their_batch_sizes(results):
     assert same_bits(*results(growing_batches))
+
+
+@pytest.mark.parametrize("name", WITH_IDLE_HEADS)
+def test_a_checkpoint_opens_in_one_process(results, name):
+    (first, alone), (second, _) = results(moved_to_one_process, name)
+    assert_equal_one_process(first, second, alone)
 
 
 def test_misuse_is_named_on_every_rank(results):
