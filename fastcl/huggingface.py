@@ -288,5 +288,8 @@ class _OnCpu:
         return self._count
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in itertools.islice(self._loader, self._count):
+        # Accelerate takes a loader to be in use until it has run out.
+        for batch in itertools.islice(
+            self._loader, None if has_length(self._loader) else self._count
+        ):
             yield map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, batch)

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from accelerate import Accelerator
+from accelerate.state import GradientState
 from helpers import run_python
 from huggingface_hub.utils import filter_repo_objects
 from strategy_cases import ONLINE, STRATEGIES
@@ -328,6 +329,7 @@ def test_the_penalty_comes_after_the_optimizer_is_told_to_train(tmp_path):
 @pytest.mark.parametrize("name", ["gem", "si", "der++"])
 def test_step_accumulates_under_accelerate(name):
     """The texts have one length, so that each micro-batch has as many labels."""
+    GradientState._reset_state()  # `Trainer` leaves its loader there, until that is collected.
     tokens, expected = torch.randint(17, (32, 5)), build(name, "llama")
     strategy, accelerator = (
         build(name, "llama"),
