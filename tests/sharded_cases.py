@@ -34,13 +34,13 @@ FOR_LLAMA = {
 METHODS = {"perceptron": FOR_PERCEPTRON, "llama": FOR_LLAMA}
 
 
-def make_model(kind):
+def make_model(kind, is_tied=True):
     """No size divides by both two and three, and the third rank has none of the last two rows."""
     torch.manual_seed(0)
     if kind == "perceptron":
         model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 4))
     else:
-        config = texts._LLAMA(num_hidden_layers=2, tie_word_embeddings=True, use_cache=False)
+        config = texts._LLAMA(num_hidden_layers=2, tie_word_embeddings=is_tied, use_cache=False)
         model = transformers.LlamaForCausalLM(config)
     return model.to(DEVICE)
 

@@ -164,6 +164,8 @@ def test_a_step_waits_at_most_once(device, waits, name, kind):
         train(strategy, to(device, task))
         strategy.end_task(task if kind == "memory on the cpu" else to(device, task))
     (batch,) = to(device, tasks[-1])
+    if kind == "own loss":  # Weighing several pieces takes waits, so the batch must hold a draw.
+        batch = [torch.cat([part, part]) for part in batch]
     train(strategy, [batch])
     with waits() as places:
         train(strategy, [batch] * 3)

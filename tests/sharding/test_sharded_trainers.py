@@ -32,16 +32,16 @@ from fastcl.strategies import Naive
 
 pytestmark = [pytest.mark.deep, pytest.mark.xdist_group("sharded trainers")]
 
-RATE = 0.2
+RATE = 0.05
 BY_LIGHTNING = "gem", "replay", "ewc exact", "lwf", "der++"
 BY_TRAINER = [
-    *(("at loading", name) for name in ("gem", "ewc")),
-    *(("by accelerate", name) for name in ("replay", "si", "lwf", "generated")),
+    *(("at loading", name) for name in ("replay", "ewc")),
+    *(("by accelerate", name) for name in ("der++", "si", "lwf", "generated")),
 ]
 
 
-def by_plain_loop(kind, name):
-    model = make_model(kind)
+def by_plain_loop(kind, name, is_tied=True):
+    model = make_model(kind, is_tied)
     strategy, optimizer = (
         METHODS[kind][name](model, seed=0),
         torch.optim.SGD(model.parameters(), RATE),
@@ -152,7 +152,8 @@ def by_trainer(rank, how, name):
     def build():
         if how == "by accelerate":
             return METHODS["llama"][name](make_model("llama"), seed=0)
-        make_model("llama").save_pretrained("llama")
+        if rank == 0:  # With tied weights, transformers 5.27 itself trains wrongly this way.
+            make_model("llama", is_tied=False).save_pretrained("llama")
         dist.barrier()
         config = DistributedConfig(fsdp_size=2)
         model = AutoModelForCausalLM.from_pretrained("llama", distributed_config=config)
@@ -180,10 +181,16 @@ def results(tmp_path_factory):
     return results_of(__file__, 2, tmp_path_factory.mktemp("ranks"))
 
 
+def assert_as_in_one_process(runs_by_rank, kind, name, is_tied=True):
+    alone, plain = (by_plain_loop(kind, method, is_tied) for method in (name, "naive"))
+    for runs in runs_by_rank:
+        assert_same_weights(runs, alone)
+    assert max((alone[key] - plain[key]).abs().max() for key in alone) > 1e-4
+
+
 @pytest.mark.parametrize("name", BY_LIGHTNING)
 def test_lightning_equals_one_process_also_when_resumed(results, name):
-    for runs in results(by_lightning, name):
-        assert_same_weights(runs, by_plain_loop("perceptron", name))
+    assert_as_in_one_process(results(by_lightning, name), "perceptron", name)
 
 
 def test_lightning_refuses_to_gather_a_checkpoint(results):
@@ -192,8 +199,7 @@ def test_lightning_refuses_to_gather_a_checkpoint(results):
 
 @pytest.mark.parametrize(("how", "name"), BY_TRAINER)
 def test_the_trainer_equals_one_process_also_when_resumed(results, how, name):
-    for runs in results(by_trainer, how, name):
-        assert_same_weights(runs, by_plain_loop("llama", name))
+    assert_as_in_one_process(results(by_trainer, how, name), "llama", name, how != "at loading")
 
 
 if __name__ == "__main__":
