@@ -43,6 +43,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from fastcl._model.sharding import Sharding
+from fastcl.metrics import evaluate
 from fastcl.strategies import EWC, GEM, Replay, Strategy
 
 pytestmark = [pytest.mark.deep, pytest.mark.xdist_group("sharded")]
@@ -148,6 +149,23 @@ def idle_heads(rank, name):
         for batch in batches:
             strategy.step(batch, optimizer)
         strategy.end_task(batches)
+    return weights_of(model)
+
+
+def awkward(rank, name):
+    """Evaluation leaves whole weights in FSDP's hands, and one remembered sample is infinite."""
+    model = shard(make_model("perceptron"), rank, reshard_after_forward=False)
+    strategy, optimizer = METHODS["perceptron"][name](model, seed=0), adam(model)
+    for task in range(3):
+        for batch in steps_of("perceptron", task, rank):
+            strategy.step(batch, optimizer)
+            evaluate(model, [batch])
+            with torch.inference_mode():
+                strategy.penalty(batch)
+        loader = loader_of("perceptron", task, rank)
+        if name == "gem" and task == 0 and loader:
+            loader[0][0][0, 0] = torch.inf
+        strategy.end_task(loader)
     return weights_of(model)
 
 
@@ -259,7 +277,11 @@ def refusals(rank):
 
     policy = MixedPrecisionPolicy(torch.float16)
     gem = GEM(shard(make_model("perceptron"), rank))
+    ewc = EWC(shard(make_model("perceptron"), rank))
+    ewc.end_task([batch])
+    ewc.model[0] = fully_shard(nn.Linear(6, 8, device=DEVICE), mesh=line)
     return {
+        "has changed its shape": error_of(lambda: ewc.penalty(batch)),
         "FSDP1": first_step(
             lambda m: FullyShardedDataParallel(m, device_id=batch[0].device, use_orig_params=True)
         ),
@@ -299,6 +321,7 @@ def jobs_for(size):
         *jobs,
         *((variant, *case) for case in VARIANTS),
         *((weighted_loss, name) for name in ("gem", "replay")),
+        *((awkward, name) for name in ("gem", "lwf", "si")),
         *((idle_heads, name) for name in MAIN),
         *((penalty_value, name) for name in ("ewc exact", "si")),
         *((most_gathered, name) for name in ("gem", "replay")),
@@ -356,6 +379,12 @@ def test_variants_equal_one_process(on, kind, name, how):
 def test_a_weighted_loss_gives_the_result_of_whole_models(on, name):
     for sharded, whole in on(2)(weighted_loss, name):
         assert_same_weights([sharded], whole)
+
+
+@pytest.mark.filterwarnings("ignore:a gradient on the memory is not finite")
+@pytest.mark.parametrize("name", ["gem", "lwf", "si"])
+def test_evaluation_and_overflow_between_steps(on, name):
+    assert_same_weights(on(2)(awkward, name), awkward(None, name))
 
 
 @pytest.mark.parametrize("name", MAIN)
