@@ -129,10 +129,6 @@ def _unsupported(modules: list[Any], entries: list[Any]) -> Iterator[str]:
         parameter, device = entry.sharded_param, entry.device.type
         if entry.is_dtensor:
             yield "tensor parallelism (DTensor)"
-        if parameter.device_mesh.ndim > 1:
-            yield "hybrid sharding (HSDP)"
-        if parameter.device_mesh != entries[0].sharded_param.device_mesh:
-            yield "sharding over several meshes"
         if entry.offload_to_cpu:
             yield "CPUOffloadPolicy"
         if hasattr(parameter._local_tensor, "fsdp_pre_all_gather"):
@@ -141,6 +137,11 @@ def _unsupported(modules: list[Any], entries: list[Any]) -> Iterator[str]:
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         if torch.float16 in (entry.mp_policy.param_dtype, autocast):
             yield "float16 on a sharded model, unlike bfloat16,"
+    meshes = [mesh.mesh for mesh in {entry.sharded_param.device_mesh for entry in entries}]
+    if any(ranks.ndim > 1 for ranks in meshes):
+        yield "hybrid sharding (HSDP)"
+    if any(not torch.equal(ranks, meshes[0]) for ranks in meshes):
+        yield "sharding over several sets of ranks"
 
 
 class Sharding:
