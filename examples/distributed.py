@@ -4,6 +4,7 @@ torchrun --standalone --nproc-per-node 2 examples/distributed.py FOLDER [TASKS]
 """
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -50,3 +51,4 @@ for task in range(strategy.tasks_done, task_count):
 if rank == 0:
     print(f"accuracy {evaluate(model, [(x, y)]):.2f}")
 dist.destroy_process_group()
+time.sleep(0.5)  # Python may abort if it exits while gloo's threads still hold tensors.

@@ -7,6 +7,7 @@ torchrun --standalone --nproc-per-node 2 examples/sharded.py FOLDER [TASKS]
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -56,3 +57,4 @@ accuracy = evaluate(model, [(x, y) for x in inputs])  # Every rank must take par
 if rank == 0:
     print(f"accuracy {accuracy:.2f}")
 dist.destroy_process_group()
+time.sleep(0.5)  # Python may abort if it exits while gloo's threads still hold tensors.

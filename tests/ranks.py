@@ -4,6 +4,7 @@ import datetime
 import os
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def work(jobs_for):
     torch.save(results, f"{rank}-of-{size}.pt")
     dist.barrier()
     dist.destroy_process_group()
+    time.sleep(0.5)  # Python may abort if it exits while gloo's threads still hold tensors.
 
 
 def error_of(call):

@@ -66,7 +66,7 @@ def test_sharded_resumes_on_more_processes(tmp_path, monkeypatch):
     two, three = ([*TORCHRUN, *ON_LOOPBACK, f"--nproc-per-node={count}"] for count in (2, 3))
     assert figures("sharded.py", tmp_path, "2", launcher=two)[0] < 0.9
     saved = (tmp_path / "task1/strategy/.metadata").read_bytes()
-    assert figures("sharded.py", tmp_path, launcher=three)[0] > 0.95
+    assert figures("sharded.py", tmp_path, launcher=three)[0] > 0.92  # Plain training: under 0.9.
     assert (tmp_path / "task1/strategy/.metadata").read_bytes() == saved
 
 

@@ -3,6 +3,7 @@ import itertools
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import lightning
@@ -178,3 +179,4 @@ def test_only_the_callback_needs_lightning():
 if __name__ == "__main__":
     result = resumed_run(Path(sys.argv[1]), "replay", devices=2)
     torch.save(result.state_dict(), f"{sys.argv[1]}/{os.environ['RANK']}.pt")
+    time.sleep(0.5)  # Python may abort if it exits while gloo's threads still hold tensors.
