@@ -26,7 +26,7 @@ else()
   target_compile_definitions(
     _C PRIVATE FASTCL_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 endif()
-target_sources(${product} PRIVATE cpu/dispatch.cpp cpu/runtime.cpp)
+target_sources(${product} PRIVATE cpu/dispatch.cpp cpu/runtime.cpp cpu/team.cpp)
 
 # Compiles the CPU kernels once more, for one instruction set. Further arguments are its flags.
 function(add_instruction_set name vector_bytes)
@@ -37,6 +37,11 @@ function(add_instruction_set name vector_bytes)
   target_link_libraries(${product} PRIVATE ${name})
 endfunction()
 
+# For tests, FASTCL_ONLY_GENERIC builds that set alone, on vectors of so many bytes.
+if(FASTCL_ONLY_GENERIC)
+  add_instruction_set(generic ${FASTCL_ONLY_GENERIC})
+  return()
+endif()
 add_instruction_set(generic 16)
 
 include(CheckCXXSymbolExists)
@@ -45,6 +50,12 @@ if(FASTCL_X86)
   target_compile_definitions(${product} PRIVATE FASTCL_X86)
   add_instruction_set(avx2 32 -mavx2 -mfma)
   add_instruction_set(avx512 64 -mavx512f -mfma)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 FASTCL_BF16)
+  if(FASTCL_BF16)
+    target_compile_definitions(${product} PRIVATE FASTCL_BF16)
+    add_instruction_set(avx512bf16 64 -mavx512f -mavx512bf16 -mfma)
+  endif()
 endif()
 
 # setup.py asks for CUDA by naming a compiler and the architectures.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #if defined(__CUDACC__)
 #define FASTCL_HOST_DEVICE __host__ __device__
@@ -25,6 +26,11 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+// The type of the state that a layer takes in and hands on, and of that state's gradient. Rounded
+// to half precision between calls, it would make a sequence depend on where it was cut.
+template <class T>
+using Carried = std::conditional_t<sizeof(T) == 2, float, T>;
+
 // An optional [B, T, width] array with strides in elements. Autograd often sends stride 0.
 template <class T>
 struct Strided {
@@ -32,8 +38,8 @@ struct Strided {
   Index row_stride, step_stride, unit_stride;
 };
 
-// The CPU projects inputs step by step, which skips padding and a trip through memory. On CUDA,
-// one product before the launch does it, and the kernel never reads them.
+// The CPU projects inputs a few steps at a time, which skips padding and a trip through memory. On
+// CUDA, one product before the launch does it, and the kernel never reads them.
 template <class T>
 struct Inputs {
   const T* data;  // [B, T, D]
@@ -50,28 +56,29 @@ struct LmnProblem {
   // The wide CUDA kernel reads these, and no other weight. See cuda/wide/lmn.cu.
   const T* folded = nullptr;  // [H + M, H + M + 1]
   void* workspace = nullptr;
+  bool in_bfloat16 = false;  // on a CPU, every product but that of w_mm
 };
 
 template <class T>
 struct LmnForward : LmnProblem<T> {
   Inputs<T> inputs;
-  const T* w_xh;  // [H, D]
-  const T* b_h;   // [H], optional
-  const T* b_m;   // [M], optional
-  const T* m0;    // [B, M], optional
-  T* hidden;      // [B, T, H]; on CUDA it holds W_xh x + b_h on entry
-  T* memory;      // [B, T, M]
-  T* last;        // [B, M]
+  const T* w_xh;         // [H, D]
+  const T* b_h;          // [H], optional
+  const T* b_m;          // [M], optional
+  const Carried<T>* m0;  // [B, M], optional
+  T* hidden;             // [B, T, H]; on CUDA it holds W_xh x + b_h on entry
+  T* memory;             // [B, T, M]
+  Carried<T>* last;      // [B, M]
 };
 
 template <class T>
 struct LmnBackward : LmnProblem<T> {
   const T* hidden;  // [B, T, H]
   Strided<T> grad_memory, grad_hidden;
-  const T* grad_last;  // [B, M], optional
-  T* delta_hidden;     // [B, T, H]: the gradient at tanh's input
-  T* delta_memory;     // [B, T, M]: the whole gradient at each memory state
-  T* grad_m0;          // [B, M]
+  const Carried<T>* grad_last;  // [B, M], optional
+  T* delta_hidden;              // [B, T, H]: the gradient at tanh's input
+  T* delta_memory;              // [B, T, M]: the whole gradient at each memory state
+  Carried<T>* grad_m0;          // [B, M]
 };
 
 // An LSTM's matrix has the input's rows, the recurrent rows, then the bias. Its columns are the
@@ -80,18 +87,19 @@ template <class T>
 struct LstmProblem {
   Index batch, steps, hidden_size;
   const Index* lengths;       // [B], optional
-  const T* c0;                // [B, H], optional
+  const Carried<T>* c0;       // [B, H], optional
   void* workspace = nullptr;  // for the wide CUDA kernel
+  bool in_bfloat16 = false;   // on a CPU, the products
 };
 
 template <class T>
 struct LstmForward : LstmProblem<T> {
   Inputs<T> inputs;
-  const T* weight;  // [D + H + 1, 4H]
-  const T* h0;      // [B, H], optional
-  T* outputs;       // [B, T, H]
-  T* last_h;        // [B, H]
-  T* last_c;        // [B, H]
+  const T* weight;       // [D + H + 1, 4H]
+  const Carried<T>* h0;  // [B, H], optional
+  T* outputs;            // [B, T, H]
+  Carried<T>* last_h;    // [B, H]
+  Carried<T>* last_c;    // [B, H]
   // For the backward pass, and left unwritten past each end. The CPU can do without both, and
   // the wide CUDA kernel keeps neither if `cells` is null.
   T* gates;  // [B, T, 4H], activated; on CUDA it holds the projected input and bias on entry
@@ -104,11 +112,11 @@ struct LstmBackward : LstmProblem<T> {
   const T* gates;
   const T* cells;
   Strided<T> grad_outputs;
-  const T* grad_last_h;  // [B, H], optional
-  const T* grad_last_c;  // [B, H], optional
-  T* delta;              // [B, T, 4H]: the gradient at each gate's input
-  T* grad_h0;            // [B, H]
-  T* grad_c0;            // [B, H]
+  const Carried<T>* grad_last_h;  // [B, H], optional
+  const Carried<T>* grad_last_c;  // [B, H], optional
+  T* delta;                       // [B, T, 4H]: the gradient at each gate's input
+  Carried<T>* grad_h0;            // [B, H]
+  Carried<T>* grad_c0;            // [B, H]
 };
 
 // What a layer multiplied by one weight matrix, and where that matrix's gradient goes.
@@ -130,6 +138,7 @@ struct WeightGradients {
   const T* delta;        // [B, T, width]
   Factor<T> factors[2];
   T* bias_gradient;  // [width]
+  bool in_bfloat16 = false;
 };
 
 // Filters come in groups that share a dilation and a window. The CPU alone has this kernel.
@@ -220,7 +229,7 @@ struct Projection {
   const T* rows;  // [K, P]
   Index row_stride, column_stride;
   double margin, ridge;
-  T* result;        // [P]
+  T* result;        // [P], and may be `grad`
   void* workspace;  // on CUDA only
   // If given, only the lower triangle of this [K + 1, K + 1] Gram matrix is written.
   double* gram = nullptr;

@@ -31,7 +31,7 @@ Strided<T> strided(const std::array<Address, 4>& array) {
 using LmnArrays = std::array<Address, 6>;
 
 template <class T>
-LmnProblem<T> lmn_problem(Sizes sizes, const LmnArrays& arrays) {
+LmnProblem<T> lmn_problem(Sizes sizes, const LmnArrays& arrays, bool in_bfloat16) {
   const auto [B, steps, H, M] = sizes;
   const auto [lengths, w_mh, w_hm, w_mm, folded, workspace] = arrays;
   return {B,
@@ -43,24 +43,27 @@ LmnProblem<T> lmn_problem(Sizes sizes, const LmnArrays& arrays) {
           pointer<T>(w_hm),
           pointer<T>(w_mm),
           pointer<T>(folded),
-          pointer<void>(workspace)};
+          pointer<void>(workspace),
+          in_bfloat16};
 }
 
 // `Device` has a static `run(arguments, context)` for each op, and names its `Context` type.
 template <class Device, class T>
 void bind_recurrences(pybind11::module_ module) {
+  using State = Carried<T>;
   using Context = typename Device::Context;
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
 
   module.def(
       "lmn_forward",
       [](Context context, Sizes sizes, LmnArrays arrays, Address x, Address w_xh, Address b_h,
-         Address b_m, Address m0, Address hidden, Address memory, Address last, Index input_size) {
-        Device::run(
-            LmnForward<T>{lmn_problem<T>(sizes, arrays), Inputs<T>{pointer<T>(x), input_size},
-                          pointer<T>(w_xh), pointer<T>(b_h), pointer<T>(b_m), pointer<T>(m0),
-                          pointer<T>(hidden), pointer<T>(memory), pointer<T>(last)},
-            context);
+         Address b_m, Address m0, Address hidden, Address memory, Address last, Index input_size,
+         bool in_bfloat16) {
+        Device::run(LmnForward<T>{lmn_problem<T>(sizes, arrays, in_bfloat16),
+                                  Inputs<T>{pointer<T>(x), input_size}, pointer<T>(w_xh),
+                                  pointer<T>(b_h), pointer<T>(b_m), pointer<State>(m0),
+                                  pointer<T>(hidden), pointer<T>(memory), pointer<State>(last)},
+                    context);
       },
       without_gil);
 
@@ -68,12 +71,12 @@ void bind_recurrences(pybind11::module_ module) {
       "lmn_backward",
       [](Context context, Sizes sizes, LmnArrays arrays, std::array<Address, 4> grad_memory,
          std::array<Address, 4> grad_hidden, Address hidden, Address grad_last,
-         Address delta_hidden, Address delta_memory, Address grad_m0) {
-        Device::run(
-            LmnBackward<T>{lmn_problem<T>(sizes, arrays), pointer<T>(hidden),
-                           strided<T>(grad_memory), strided<T>(grad_hidden), pointer<T>(grad_last),
-                           pointer<T>(delta_hidden), pointer<T>(delta_memory), pointer<T>(grad_m0)},
-            context);
+         Address delta_hidden, Address delta_memory, Address grad_m0, bool in_bfloat16) {
+        Device::run(LmnBackward<T>{lmn_problem<T>(sizes, arrays, in_bfloat16), pointer<T>(hidden),
+                                   strided<T>(grad_memory), strided<T>(grad_hidden),
+                                   pointer<State>(grad_last), pointer<T>(delta_hidden),
+                                   pointer<T>(delta_memory), pointer<State>(grad_m0)},
+                    context);
       },
       without_gil);
 
@@ -81,14 +84,19 @@ void bind_recurrences(pybind11::module_ module) {
       "lstm_forward",
       [](Context context, Index batch, Index steps, Index input_size, Index hidden_size,
          Address lengths, Address c0, Address x, Address weight, Address h0, Address outputs,
-         Address last_h, Address last_c, Address gates, Address cells, Address workspace) {
-        const LstmProblem<T> problem{batch,          steps,
-                                     hidden_size,    pointer<Index>(lengths),
-                                     pointer<T>(c0), pointer<void>(workspace)};
+         Address last_h, Address last_c, Address gates, Address cells, Address workspace,
+         bool in_bfloat16) {
+        const LstmProblem<T> problem{batch,
+                                     steps,
+                                     hidden_size,
+                                     pointer<Index>(lengths),
+                                     pointer<State>(c0),
+                                     pointer<void>(workspace),
+                                     in_bfloat16};
         Device::run(
             LstmForward<T>{problem, Inputs<T>{pointer<T>(x), input_size}, pointer<T>(weight),
-                           pointer<T>(h0), pointer<T>(outputs), pointer<T>(last_h),
-                           pointer<T>(last_c), pointer<T>(gates), pointer<T>(cells)},
+                           pointer<State>(h0), pointer<T>(outputs), pointer<State>(last_h),
+                           pointer<State>(last_c), pointer<T>(gates), pointer<T>(cells)},
             context);
       },
       without_gil);
@@ -98,15 +106,20 @@ void bind_recurrences(pybind11::module_ module) {
       [](Context context, Index batch, Index steps, Index hidden_size,
          std::array<Address, 4> grad_outputs, Address lengths, Address c0, Address recurrent,
          Address gates, Address cells, Address grad_last_h, Address grad_last_c, Address delta,
-         Address grad_h0, Address grad_c0, Address workspace) {
-        const LstmProblem<T> problem{batch,          steps,
-                                     hidden_size,    pointer<Index>(lengths),
-                                     pointer<T>(c0), pointer<void>(workspace)};
-        Device::run(LstmBackward<T>{problem, pointer<T>(recurrent), pointer<T>(gates),
-                                    pointer<T>(cells), strided<T>(grad_outputs),
-                                    pointer<T>(grad_last_h), pointer<T>(grad_last_c),
-                                    pointer<T>(delta), pointer<T>(grad_h0), pointer<T>(grad_c0)},
-                    context);
+         Address grad_h0, Address grad_c0, Address workspace, bool in_bfloat16) {
+        const LstmProblem<T> problem{batch,
+                                     steps,
+                                     hidden_size,
+                                     pointer<Index>(lengths),
+                                     pointer<State>(c0),
+                                     pointer<void>(workspace),
+                                     in_bfloat16};
+        Device::run(
+            LstmBackward<T>{problem, pointer<T>(recurrent), pointer<T>(gates), pointer<T>(cells),
+                            strided<T>(grad_outputs), pointer<State>(grad_last_h),
+                            pointer<State>(grad_last_c), pointer<T>(delta), pointer<State>(grad_h0),
+                            pointer<State>(grad_c0)},
+            context);
       },
       without_gil);
 }

@@ -1,7 +1,10 @@
 // fastcl._C: plain C++ that never links libtorch, so one build serves every torch version.
+#include <cstring>
+
 #include "bindings.h"
 #include "cpu/dispatch.h"
-#include "cpu/runtime.h"
+#include "cpu/team.h"
+#include "direct.h"
 
 #if defined(FASTCL_CUDA_ARCHITECTURES)
 #include "cuda/bindings.h"
@@ -43,7 +46,8 @@ using FactorFields = std::array<Address, 7>;  // in the order of Factor
 
 template <class T>
 void weight_gradients(int threads, Index batch, Index steps, Index width, Address lengths,
-                      Address delta, FactorFields first, FactorFields second, Address bias) {
+                      Address delta, FactorFields first, FactorFields second, Address bias,
+                      bool in_bfloat16) {
   const auto factor = [](const FactorFields& f) {
     return Factor<T>{pointer<T>(f[0]), Index(f[1]), f[2] != 0,  pointer<T>(f[3]),
                      pointer<T>(f[4]), Index(f[5]), Index(f[6])};
@@ -55,7 +59,8 @@ void weight_gradients(int threads, Index batch, Index steps, Index width, Addres
                                              pointer<Index>(lengths),
                                              pointer<T>(delta),
                                              {factor(first), factor(second)},
-                                             pointer<T>(bias)},
+                                             pointer<T>(bias),
+                                             in_bfloat16},
                                             threads);
 }
 
@@ -129,7 +134,7 @@ void bind_cpu_only(pybind11::module_ module) {
 PYBIND11_MODULE(_C, module) {
   using namespace fastcl;
   // Raise this, and its copy in fastcl/ops/_extension.py, when a signature or layout changes.
-  module.attr("interface") = 9;
+  module.attr("interface") = 10;
   module.attr("compiler") = FASTCL_COMPILER;
 
   pybind11::module_ host = module.def_submodule("cpu");
@@ -137,7 +142,11 @@ PYBIND11_MODULE(_C, module) {
   host.def("instruction_set", &cpu::instruction_set);
   host.def("use_instruction_set", &cpu::use_instruction_set);
   host.def("use_openmp", &cpu::use_openmp);
+  host.def("same_bytes", [](Address first, Address second, std::size_t count) {
+    return std::memcmp(pointer<void>(first), pointer<void>(second), count) == 0;
+  });
   bind_device<Cpu>(host);
+  direct::bind(host);
   bind_cpu_only<float>(host.attr("float32"));
   bind_cpu_only<double>(host.attr("float64"));
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastcl._precision import FLOATS, may_mix
+from fastcl._precision import FLOATS, at_least_float32, may_mix
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -73,6 +73,18 @@ def check_sequences(x: Any, input_size: int, like: Tensor) -> None:
     shape = x.shape
     if len(shape) != 3 or shape[1] == 0 or shape[2] != input_size:
         raise ValueError(f"x must have shape [B, T, {input_size}] with T >= 1, got {list(shape)}")
+
+
+def check_state(name: str, value: Any, shape: tuple[int, int], weight: Tensor) -> None:
+    """Checks a recurrent layer's state, which may be float32 beside weights in half precision."""
+    check_dense(name, value)
+    if value.dtype != at_least_float32(weight.dtype) or value.device != weight.device:
+        check_same_kind(name, value, "the weights", weight)
+    if value.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {list(shape)}, a row for each sequence of x, "
+            f"got {list(value.shape)}"
+        )
 
 
 def check_per_sample(name: str, value: Any, batch: int) -> None:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 Count = int | Tensor  # On an accelerator it stays a tensor, since reading it would mean a wait.
 
 

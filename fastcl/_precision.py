@@ -38,6 +38,15 @@ def may_mix(first: Tensor, second: Tensor) -> bool:
     return torch.float64 not in (first.dtype, second.dtype) and _is_autocasting(first.device.type)
 
 
+def autocast_dtype(weight: Tensor) -> torch.dtype:
+    """That in which torch would multiply by `weight`."""
+    dtype = weight.dtype
+    device_type = "cpu" if weight.is_cpu else weight.device.type  # The latter is slow to ask for.
+    if dtype != torch.float64 and _is_autocasting(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return dtype
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     if _is_autocasting(device.type):
         return torch.autocast(device.type, enabled=False)

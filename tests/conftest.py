@@ -63,7 +63,7 @@ def run_on(target):
         stack.enter_context(fastcl.backend("torch" if target.endswith("reference") else "native"))
         if target == "emulated cuda":
             stack.enter_context(emulated())
-        elif target in ("generic", "avx2", "avx512"):
+        elif target in ("generic", "avx2", "avx512", "avx512bf16"):
             stack.enter_context(instruction_set(target))
         yield "cuda" if target.startswith("cuda") else "cpu"
 

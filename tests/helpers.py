@@ -5,10 +5,11 @@ import io
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import torch
 
-from fastcl.ops import _extension
+from fastcl.ops import _crossover, _extension
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-12, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -71,6 +72,22 @@ def instruction_set(name):
         yield
     finally:
         _extension.module.cpu.use_instruction_set(before)
+
+
+def _always(*_):
+    """Unlike a mock, it can be compiled."""
+    return True
+
+
+@contextlib.contextmanager
+def bfloat16_products():
+    """Autocast, under which the CPU kernels multiply in bfloat16 at any size on any processor."""
+    with (
+        mock.patch.object(_crossover, "bfloat16_is_faster", _always),
+        mock.patch.object(_crossover, "_HAS_AMX", False),
+        torch.autocast("cpu", torch.bfloat16),
+    ):
+        yield
 
 
 def run_python(code, cwd=None, **variables):

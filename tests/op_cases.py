@@ -3,9 +3,11 @@
 import math
 
 import torch
-from helpers import assert_near, padded
+from helpers import TOLERANCE, assert_near, padded
+from torch.utils._pytree import tree_leaves
 
 import fastcl
+from fastcl._precision import at_least_float32
 from fastcl.ops import lmn
 from fastcl.ops._convolution import GROUP, TAPS, THRESHOLDS
 from fastcl.ops._kaf import kaf, kaf_reference
@@ -74,8 +76,29 @@ def _assert_equals_reference(
     with fastcl.backend("torch"):
         exact = {name: value.cpu().double() for name, value in inputs.items()}
         expected = results_and_gradients(exact, _on_cpu(lengths), incoming, used, op)
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert ours.dtype == inputs["x"].dtype
+    dtype = inputs["x"].dtype
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        is_state = op is flat_lstm and index in (1, 2)
+        assert ours.dtype == (at_least_float32(dtype) if is_state else dtype)
+        assert_near(ours, theirs, tolerance or TOLERANCE[dtype])
+
+
+def assert_pieces_equal_whole(layer, x, sizes, tolerance=None):
+    """Compares the outputs, the last state and every gradient, from a state that is not zero."""
+    with torch.no_grad():
+        start = layer.advance(torch.randn_like(x[:, :1]))[1]
+    leaves = [value.requires_grad_() for value in (x, *tree_leaves(start))]
+
+    state, pieces = start, []
+    for piece in x.split(sizes, 1):
+        outputs, state = layer.advance(piece, state)
+        pieces.append(outputs)
+    cut, whole = tree_leaves((torch.cat(pieces, 1), state)), tree_leaves(layer.advance(x, start))
+
+    incoming = [torch.randn_like(result) for result in whole]
+    for results in (cut, whole):
+        results += torch.autograd.grad(results, [*leaves, *layer.parameters()], incoming)
+    for ours, theirs in zip(cut, whole, strict=True):
         assert_near(ours, theirs, tolerance)
 
 

@@ -1,4 +1,4 @@
-// The exponential on vectors, and what is built on it: tanh, the sigmoid and the LSTM cell.
+// The exponential on vectors, and what is built on it: tanh and the sigmoid.
 #pragma once
 
 #include "cpu/simd.h"
@@ -103,49 +103,6 @@ template <class T>
 FASTCL_INLINE Vec<T> gated_tanh(Vec<T> gate, Vec<T> x) {
   const Vec<T> e = exp_minus_one<T>(x + x);
   return e / ((e + T(2)) * (exp_minus_one<T>(-gate) + T(2)));
-}
-
-// Rows for the gates of H units. The last gate's last vector may reach past their end.
-template <class T>
-Index gates_width(Index H) {
-  return 4 * H + kLanes<T>;
-}
-
-// Advances `rows` LSTM states. A row of `gates` is four blocks of H, so the spare lanes of a state
-// get values from the next block, which are never used. With kKeepsGates, the activated gates go to
-// `kept(row)`, as a backward pass needs them, for two more divisions.
-template <class T, bool kKeepsGates, class Kept>
-void lstm_cell(Rows<T> gates, Rows<T> cell, Rows<T> hidden, Index rows, Index H, const Kept& kept) {
-  // Two short loops let the processor overlap more iterations than one long one.
-  for (Index r = 0; r < rows; ++r) {
-    for (Index u = 0; u < H; u += kLanes<T>) {
-      const T* gate = gates[r] + u;
-      const Vec<T> forget = sigmoid<T>(load(gate + H));
-      Vec<T> written;
-      if constexpr (kKeepsGates) {
-        const Vec<T> input = sigmoid<T>(load(gate)), candidate = tanh<T>(load(gate + 2 * H));
-        store_part(kept(r), u, H, input);
-        store_part(kept(r) + H, u, H, forget);
-        store_part(kept(r) + 2 * H, u, H, candidate);
-        written = input * candidate;
-      } else {
-        written = gated_tanh<T>(load(gate), load(gate + 2 * H));
-      }
-      store(cell[r] + u, forget * load(cell[r] + u) + written);
-    }
-  }
-  for (Index r = 0; r < rows; ++r) {
-    for (Index u = 0; u < H; u += kLanes<T>) {
-      const Vec<T> gate = load(gates[r] + 3 * H + u);
-      if constexpr (kKeepsGates) {
-        const Vec<T> output = sigmoid<T>(gate);
-        store_part(kept(r) + 3 * H, u, H, output);
-        store(hidden[r] + u, output * tanh<T>(load(cell[r] + u)));
-      } else {
-        store(hidden[r] + u, gated_tanh<T>(gate, load(cell[r] + u)));
-      }
-    }
-  }
 }
 
 }  // namespace

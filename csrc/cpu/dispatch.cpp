@@ -16,6 +16,12 @@ std::vector<InstructionSet> detect() {
 #if defined(FASTCL_X86)
   __builtin_cpu_init();  // Static initialisers may run before the compiler's own call.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#if defined(FASTCL_BF16)
+    // Compilers take that instruction set to include AVX-512 BW.
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw")) {
+      found.push_back({"avx512bf16", &avx512bf16_kernels});
+    }
+#endif
     if (__builtin_cpu_supports("avx512f")) found.push_back({"avx512", &avx512_kernels});
     found.push_back({"avx2", &avx2_kernels});
   }

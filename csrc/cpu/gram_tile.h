@@ -6,17 +6,33 @@
 namespace fastcl::cpu {
 namespace {
 
+using Doubles = Vec<double>;
+constexpr Index kDoubleLanes = kLanes<double>;
 constexpr int kGramTile = kRegisters == 32 ? 4 : 3;  // Its sums and operands fit the registers.
 
+template <class T>
+FASTCL_INLINE Doubles widen(const T* source) {
+  if constexpr (sizeof(T) == 4) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(source));
+#elif defined(FASTCL_AVX2)
+    return _mm256_cvtps_pd(_mm_loadu_ps(source));
+#endif
+  }
+  Doubles values;
+  FASTCL_UNROLL
+  for (Index lane = 0; lane < kDoubleLanes; ++lane) values[lane] = source[lane];
+  return values;
+}
+
 // Adds the products of kGramTile rows with as many others, lane by lane, to `lanes`. A tile on the
-// diagonal skips its upper half, and with kAhead it asks for the columns that far ahead.
-template <bool kIsDiagonal, Index kColumns, Index kAhead, class T, class RowList>
+// diagonal skips its upper half.
+template <bool kIsDiagonal, Index kColumns, class T, class RowList>
 void add_gram_tile(RowList left, RowList right, Index first, T* lanes) {
   Vec<T> sums[kGramTile][kGramTile] = {};
   for (Index c = first; c < first + kColumns; c += kLanes<T>) {
     FASTCL_UNROLL
     for (int a = 0; a < kGramTile; ++a) {
-      if (kIsDiagonal && kAhead > 0) __builtin_prefetch(left[a] + c + kAhead, 0, 2);
       FASTCL_UNROLL
       for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
         sums[a][b] += load(left[a] + c) * load((kIsDiagonal ? left : right)[b] + c);
@@ -27,22 +43,22 @@ void add_gram_tile(RowList left, RowList right, Index first, T* lanes) {
   for (int a = 0; a < kGramTile; ++a) {
     FASTCL_UNROLL
     for (int b = 0; b < (kIsDiagonal ? a + 1 : kGramTile); ++b) {
-      T* own = lanes + (a * kGramTile + b) * kLanes<T>;
-      store(own, load(own) + sums[a][b]);
+      T* total = lanes + (a * kGramTile + b) * kLanes<T>;
+      store(total, load(total) + sums[a][b]);
     }
   }
 }
 
 // Calls `add(i, j, sum)` for the lower triangle of an [n, n] matrix, and empties its tiles.
-template <class T, class Add>
-void flush_tiles(Rows<T> lanes, Index n, const Add& add) {
+template <class Add>
+void flush_tiles(Rows<double> lanes, Index n, const Add& add) {
   for (Index i = 0; i < n; ++i) {
     const Index first_tile = i / kGramTile * (i / kGramTile + 1) / 2;
     for (Index j = 0; j <= i; ++j) {
       const Index entry = i % kGramTile * kGramTile + j % kGramTile;
-      T* own = lanes[first_tile + j / kGramTile] + entry * kLanes<T>;
-      add(i, j, sum_lanes<T>(load(own)));
-      store(own, Vec<T>{});
+      double* sums = lanes[first_tile + j / kGramTile] + entry * kDoubleLanes;
+      add(i, j, sum_lanes<double>(load(sums)));
+      store(sums, Doubles{});
     }
   }
 }

@@ -27,6 +27,6 @@ struct KernelSet {
   Kernels<double> float64;
 };
 
-extern const KernelSet generic_kernels, avx2_kernels, avx512_kernels;
+extern const KernelSet generic_kernels, avx2_kernels, avx512_kernels, avx512bf16_kernels;
 
 }  // namespace fastcl::cpu

@@ -8,16 +8,26 @@
 namespace fastcl::cpu {
 namespace {
 
-constexpr Index kRoughChunk = 16 * kLanes<float>, kRoughBlock = 8 * kRoughChunk;  // columns
-// An entry is rounded at most 16 + 8 + 4 times. This is relative to its two rows' lengths.
+constexpr Index kRoughChunk = 16 * kLanes<float>, kRoughBlock = 12 * kRoughChunk;  // columns
+// An entry is rounded at most 16 + 12 times. This is relative to its two rows' lengths.
 constexpr double kRoughError = 1.7e-6;
+
+// Adds the two halves of each vector of `sums` to one of `totals`, and clears it.
+inline void move_to_float64(double* totals, float* sums, Index vectors) {
+  for (Index v = 0; v < vectors; ++v, totals += kDoubleLanes, sums += kLanes<float>) {
+    store(totals, load(totals) + (widen(sums) + widen(sums + kDoubleLanes)));
+    store(sums, Vec<float>{});
+  }
+}
 
 // Calls `add(i, j, sum)` for the lower triangle, on each whole block of [first, end). Returns the
 // first column that is left.
 template <class Add>
 Index add_rough_gram(const Projection<float>& p, Index first, Index end, const Add& add) {
   const Index n = p.tasks + 1, bands = ceil_div(n, kGramTile);
-  const RowBuffer<float> lanes(bands * (bands + 1) / 2, kGramTile * kGramTile * kLanes<float>);
+  const Index tiles = bands * (bands + 1) / 2;
+  const RowBuffer<double> totals(tiles, kGramTile * kGramTile * kDoubleLanes);
+  const RowBuffer<float> lanes(tiles, kGramTile * kGramTile * kLanes<float>);
   const Scratch list(bands * kGramTile * sizeof(float*));
   const float** rows = static_cast<const float**>(list.data);
   for (Index k = 0; k < bands * kGramTile; ++k) {
@@ -26,19 +36,23 @@ Index add_rough_gram(const Projection<float>& p, Index first, Index end, const A
   const FlushDenormals flush;
   for (; first + kRoughBlock <= end; first += kRoughBlock) {
     for (Index chunk = first; chunk < first + kRoughBlock; chunk += kRoughChunk) {
-      for (Index i = 0, tile = 0; i < n; i += kGramTile) {
+      // Each tile asks for its share of the next chunk, so that memory is read all the while.
+      for (Index i = 0, tile = 0, fetched = 0; i < n; i += kGramTile) {
         for (Index j = 0; j <= i; j += kGramTile, ++tile) {
+          for (; fetched * tiles < (tile + 1) * n; ++fetched) {
+            prefetch_for_later(rows[fetched] + chunk + kRoughChunk, kRoughChunk);
+          }
           if (i == j) {
-            add_gram_tile<true, kRoughChunk, 2 * kRoughChunk>(rows + i, rows + j, chunk,
-                                                              lanes[tile]);
+            add_gram_tile<true, kRoughChunk>(rows + i, rows + j, chunk, lanes[tile]);
           } else {
-            add_gram_tile<false, kRoughChunk, 0>(rows + i, rows + j, chunk, lanes[tile]);
+            add_gram_tile<false, kRoughChunk>(rows + i, rows + j, chunk, lanes[tile]);
           }
         }
       }
     }
-    flush_tiles<float>(lanes, n, add);
+    move_to_float64(totals[0], lanes[0], tiles * kGramTile * kGramTile);
   }
+  flush_tiles(totals, n, add);
   return first;
 }
 

@@ -1,10 +1,9 @@
 #include "cpu/runtime.h"
 
 #include <algorithm>
-#include <atomic>
-#include <exception>
 #include <new>
 #include <numeric>
+#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -16,30 +15,56 @@
 namespace fastcl::cpu {
 namespace {
 
-using GompParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-GompParallel gomp_parallel = nullptr;
+constexpr std::size_t kCacheLine = 64, kHugePage = 2 << 20;
 
-constexpr std::align_val_t kCacheLine{64};
+// Where a thread takes its large scratch from. The allocator would hand such blocks back to the
+// system after each call, and faulting them in again can take longer than a whole sequence.
+class Arena {
+ public:
+  ~Arena() { ::operator delete(base_, std::align_val_t{kHugePage}); }
 
-// Threads take the next job as they come free. No result depends on which thread ran a job.
-struct JobQueue {
-  Index jobs;
-  void (*run)(const void*, Index);
-  const void* context;
-  std::atomic<Index> next{0};
-  std::atomic<bool> failed{false};
-  std::exception_ptr error{};
+  // Null if the allocator should serve.
+  void* take(std::size_t bytes) {
+    if (bytes < kSmallestBlock || bytes > kCapacity - used_) return nullptr;
+    if (!base_) {
+      base_ = static_cast<char*>(::operator new(kCapacity, std::align_val_t{kHugePage}));
+      prefer_huge_pages(base_, kCapacity);
+    }
+    ++blocks_;
+    return base_ + std::exchange(used_, used_ + whole_lines(bytes));
+  }
+
+  // Whether the block was one of its own.
+  bool give_back(void* data, std::size_t bytes) {
+    const auto offset =
+        reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(base_);
+    if (!base_ || offset >= kCapacity) return false;
+    if (offset + whole_lines(bytes) == used_) used_ = offset;
+    if (--blocks_ == 0) used_ = 0;
+    return true;
+  }
+
+ private:
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr std::size_t kCapacity = 0;  // It would hide overruns.
+#else
+  static constexpr std::size_t kCapacity = 32 << 20;  // Only the pages in use take memory.
+#endif
+  static constexpr std::size_t kSmallestBlock = 64 << 10;
+
+  static std::size_t whole_lines(std::size_t bytes) {
+    return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+  }
+
+  char* base_ = nullptr;
+  std::size_t used_ = 0, blocks_ = 0;
 };
 
-void drain(void* data) {
-  auto& queue = *static_cast<JobQueue*>(data);
-  try {
-    for (Index job = queue.next++; job < queue.jobs; job = queue.next++) {
-      queue.run(queue.context, job);
-    }
-  } catch (...) {
-    if (!queue.failed.exchange(true)) queue.error = std::current_exception();
-  }
+thread_local Arena arena;
+
+void* allocate(std::size_t bytes) {
+  void* const kept = arena.take(bytes);
+  return kept ? kept : ::operator new(bytes, std::align_val_t{kCacheLine});
 }
 
 #if defined(__x86_64__)
@@ -69,28 +94,8 @@ Index count_groups(Index batch, int threads, Index repeats) {
 
 }  // namespace
 
-void use_openmp(std::uintptr_t address) { gomp_parallel = reinterpret_cast<GompParallel>(address); }
-
-int useful_threads(int threads, double work) {
-  constexpr double kWorkPerThread = 1e5;  // A few microseconds, about the cost of waking one.
-  if (!gomp_parallel) return 1;
-  return static_cast<int>(std::clamp(work / kWorkPerThread, 1.0, std::max(1.0, 1.0 * threads)));
-}
-
-void run_jobs(Index jobs, int threads, void (*run)(const void*, Index), const void* context) {
-  JobQueue queue{jobs, run, context};
-  if (jobs > 1 && threads > 1 && gomp_parallel) {
-    // 0 asks for the team that torch uses. Another size would make libgomp end or start threads.
-    gomp_parallel(drain, &queue, 0, 0);
-  } else {
-    drain(&queue);
-  }
-  if (queue.error) std::rethrow_exception(queue.error);
-}
-
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #if defined(MADV_HUGEPAGE)
-  constexpr std::uintptr_t kHugePage = 2 << 20;
   if (!data || bytes < 2 * kHugePage) return;
   const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(data);
   const std::uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
@@ -100,11 +105,18 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t
 #endif
 }
 
-Scratch::Scratch(std::size_t bytes) : data(::operator new(bytes, kCacheLine)) {}
-Scratch::~Scratch() { ::operator delete(data, kCacheLine); }
+Scratch::Scratch(std::size_t bytes) : data(allocate(bytes)), bytes_(bytes) {}
 
-FlushDenormals::FlushDenormals() : saved_(float_mode()) { set_float_mode(saved_ | kFlushBits); }
-FlushDenormals::~FlushDenormals() { set_float_mode(saved_); }
+Scratch::~Scratch() {
+  if (!arena.give_back(data, bytes_)) ::operator delete(data, std::align_val_t{kCacheLine});
+}
+
+std::uint64_t FloatMode::current() { return float_mode(); }
+FloatMode::FloatMode(std::uint64_t mode) : saved_(float_mode()) { set_float_mode(mode); }
+FloatMode::~FloatMode() { set_float_mode(saved_); }
+
+FlushDenormals::FlushDenormals() : FloatMode(float_mode() | kFlushBits) {}
+FlushDenormals::~FlushDenormals() = default;
 
 Index RowGroup::running_at(Index step) const {
   Index running = size;

@@ -24,12 +24,9 @@ __attribute__((noinline)) void add_squared_tile(Rows<T> totals, Rows<T> left, Ro
   for (Index sample = 0, k = 0; sample < batch; ++sample) {
     Vec<T> sums[kTileRows][kPanel] = {};
     for (const Index end = ends[sample]; k < end; ++k) {
-      FASTCL_UNROLL
-      for (int v = 0; v < kPanel; ++v) {
-        const Vec<T> column = load(right[k] + v * kLanes<T>);
-        FASTCL_UNROLL
-        for (int r = 0; r < kTileRows; ++r) sums[r][v] += left[k][r] * column;
-      }
+      add_outer_product(
+          sums, [&](int r) { return left[k][r]; },
+          [&](int v) { return load(right[k] + v * kLanes<T>); });
     }
     FASTCL_UNROLL
     for (int r = 0; r < kTileRows; ++r) {

@@ -7,13 +7,9 @@ namespace fastcl::cpu {
 namespace {
 
 template <class T>
-FASTCL_INLINE void transpose_square(T* target, Index target_stride, const T* source,
-                                    Index source_stride) {
+FASTCL_INLINE void transpose_square(typename VectorOf<T, 16>::type* rows) {
   constexpr int kSide = 16 / sizeof(T);
   using Short = typename VectorOf<T, 16>::type;
-  Short rows[kSide];
-  FASTCL_UNROLL
-  for (int i = 0; i < kSide; ++i) std::memcpy(&rows[i], source + i * source_stride, 16);
   // Interleaving the upper rows with the lower ones, log2(kSide) times over, is a transposition.
   FASTCL_UNROLL
   for (int round = 1; round < kSide; round *= 2) {
@@ -32,6 +28,16 @@ FASTCL_INLINE void transpose_square(T* target, Index target_stride, const T* sou
     FASTCL_UNROLL
     for (int i = 0; i < kSide; ++i) rows[i] = mixed[i];
   }
+}
+
+template <class T>
+FASTCL_INLINE void transpose_square(T* target, Index target_stride, const T* source,
+                                    Index source_stride) {
+  constexpr int kSide = 16 / sizeof(T);
+  typename VectorOf<T, 16>::type rows[kSide];
+  FASTCL_UNROLL
+  for (int i = 0; i < kSide; ++i) std::memcpy(&rows[i], source + i * source_stride, 16);
+  transpose_square<T>(rows);
   FASTCL_UNROLL
   for (int i = 0; i < kSide; ++i) std::memcpy(target + i * target_stride, &rows[i], 16);
 }

@@ -33,7 +33,8 @@ inline void bind(pybind11::module_ module) {
   pybind11::class_<Choice>(module, "Choice", pybind11::module_local())
       .def_property_readonly("serves", [](Choice c) { return c.kernel != Kernel::kNone; })
       .def_property_readonly("is_wide", [](Choice c) { return c.kernel == Kernel::kWide; })
-      .def_readonly("workspace_bytes", &Choice::workspace_bytes);
+      .def_readonly("workspace_bytes", &Choice::workspace_bytes)
+      .def_readonly("rows_at_once", &Choice::rows_at_once);
   bind_device<Device>(module);
   bind_choices<float>(module.attr("float32"));
   bind_choices<double>(module.attr("float64"));

@@ -21,6 +21,7 @@ struct Choice {
   Kernel kernel = Kernel::kNone;
   int width = 0;              // that the kernel was built for, if it keeps weights in registers
   Index workspace_bytes = 0;  // for the wide kernel, at any batch size
+  Index rows_at_once = 0;     // the batch that fills every tile of the wide kernel
 };
 
 // Call an op only for sizes that have a kernel. Half precision must be widened for a narrow one.

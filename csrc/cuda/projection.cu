@@ -197,7 +197,8 @@ __global__ void __launch_bounds__(kPlainThreads)
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) {
     columns[j] = smaller(first + j * blockDim.x, p.parameters - 1);
-    sums[j] = p.grad[columns[j]];
+    // The result may be the gradient itself, so a thread reads only the columns that it writes.
+    sums[j] = first + j * blockDim.x < p.parameters ? p.grad[columns[j]] : 0;
   }
   const int count = workspace.active[0];
 #pragma unroll 4

@@ -23,7 +23,9 @@ Choice choose_wide(const Limits& limits, Index state_size) {
     const Choice forward = Wide<Forward<T>>::choose(limits, state_size, state_size);
     const Choice backward = Wide<Backward<T>>::choose(limits, state_size, state_size);
     if (forward.kernel != backward.kernel) return {};
-    return forward.workspace_bytes > backward.workspace_bytes ? forward : backward;
+    return {forward.kernel, forward.width,
+            larger(forward.workspace_bytes, backward.workspace_bytes),
+            larger(forward.rows_at_once, backward.rows_at_once)};
   }
 }
 

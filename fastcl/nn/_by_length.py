@@ -1,9 +1,11 @@
 """Runs a padded batch in parts of like length, so that one long sequence does not set the cost."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from fastcl._devices import sent
 from fastcl.ops._lengths import checked_lengths
@@ -11,11 +13,13 @@ from fastcl.ops._library import is_eager
 
 _FRAMES_AT_ONCE = 2**16
 
+_Result = TypeVar("_Result", Tensor, tuple[Tensor, Tensor])
+
 
 def by_length(
-    function: Callable[..., Tensor], x: Tensor, lengths: Tensor | None, *others: Tensor
-) -> Tensor:
-    """`function(x, lengths, *others)`, all of which have a row per sample, as has the result."""
+    function: Callable[..., _Result], x: Tensor, lengths: Tensor | None, *others: Tensor
+) -> _Result:
+    """`function(x, lengths, *others)`, all of which have a row per sample, as has each result."""
     if not is_eager() or x.shape[0] * x.shape[1] <= _FRAMES_AT_ONCE:
         return function(x, lengths, *others)
     # In training the parts save only padding, which is not worth a wait for the device.
@@ -33,4 +37,5 @@ def by_length(
         rows = sent(order[start : start + max(alike, _FRAMES_AT_ONCE // longest)], x.device)
         results.append(function(x[rows, :longest], lengths[rows], *(own[rows] for own in others)))
         start += len(rows)
-    return torch.cat(results)[sent(order.argsort(), x.device)]
+    places = sent(order.argsort(), x.device)
+    return tree_map(lambda *parts: torch.cat(parts)[places], *results)

@@ -151,9 +151,7 @@ class AnalyticGate(Gate, GrowingModule):
     def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
         return self.scores(x, lengths)
 
-    def _weigh(
-        self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None
-    ) -> list[Tensor]:
+    def _weigh(self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None) -> Tensor:
         """Multiplies the two classifiers' odds, having first made each expert less certain.
 
         An expert that has diverged abstains, and leaves the answer to the gate.
@@ -165,13 +163,10 @@ class AnalyticGate(Gate, GrowingModule):
                 _by_label(odds, labels)[:, labels]
                 + (shares / _by_label(shares, labels)[:, labels]).log()
             )
-        weighed = []
-        for own, expert in zip(odds.split(self.class_counts, 1), experts, strict=True):
-            even = 1 / expert.shape[1]
-            weighed.append(
-                own + ((1 - _DOUBT) * expert.exp().nan_to_num(even) + _DOUBT * even).log()
-            )
-        return weighed
+        chances = torch.cat(experts, 1).exp()
+        even = chances.new_tensor([1 / count for count in self.class_counts for _ in range(count)])
+        chances = torch.where(chances.isnan(), even, chances)
+        return odds + chances.lerp(even, _DOUBT).log()
 
     def _checked(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         check_sequences(x, self.input_size, self._placement)

@@ -1,14 +1,15 @@
 """The sequence autoencoder by which GIM recognises a task."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from fastcl._checks import check_sequences, checked_count
 from fastcl._precision import cast, widened
+from fastcl.nn._attributes import attributes
 from fastcl.nn._by_length import by_length
-from fastcl.nn.lstm import initialise_lstm
+from fastcl.nn.lstm import as_matrix, check_torch_lstm, initialise_lstm
 from fastcl.ops._lengths import checked_lengths, real_steps
 from fastcl.ops._scoring import mean_squared_error, reconstruct
 
@@ -50,18 +51,14 @@ class LSTMAutoencoder(nn.Module):
             copy = cls(encoder.input_size, encoder.hidden_size)
         with torch.no_grad():
             bias = torch.zeros_like(readout.weight[:, 0]) if readout.bias is None else readout.bias
-            copy.encoder = nn.Parameter(_as_matrix(encoder))
-            copy.decoder = nn.Parameter(_as_matrix(decoder)[decoder.input_size :].clone())
+            copy.encoder = nn.Parameter(as_matrix(encoder))
+            copy.decoder = nn.Parameter(as_matrix(decoder)[decoder.input_size :].clone())
             copy.readout = nn.Parameter(torch.cat([readout.weight.T, bias[None]]))
         return copy
 
     def weights(self) -> tuple[Tensor, Tensor, Tensor]:
         """`encoder`, `decoder` and `readout`."""
-        # A module's attribute lookup takes a tenth of the time of scoring one sequence.
-        own: dict[str, Any] = self._parameters
-        if "encoder" in own and "decoder" in own and "readout" in own:
-            return own["encoder"], own["decoder"], own["readout"]
-        return self.encoder, self.decoder, self.readout  # One is pruned or parametrized.
+        return attributes(self, "encoder", "decoder", "readout")
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The reconstruction [B, T, D], zero past each sequence's end."""
@@ -83,26 +80,15 @@ class LSTMAutoencoder(nn.Module):
         encoder, decoder, readout = self.weights()
         check_sequences(x, self.input_size, encoder)
         lengths = checked_lengths(lengths, x)
-        return widened(reconstruct(x, encoder, decoder, readout, lengths)), lengths
+        return reconstruct(x, encoder, decoder, readout, lengths), lengths
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"
 
 
-def _as_matrix(lstm: nn.LSTM) -> Tensor:
-    w_input, w_hidden, *biases = (weight for layer in lstm.all_weights for weight in layer)
-    bias = sum(biases, torch.zeros_like(w_hidden[:, 0]))
-    return torch.cat([w_input.T, w_hidden.T, bias[None]])
-
-
 def _check_torch_modules(encoder: nn.LSTM, decoder: nn.LSTM, readout: nn.Linear) -> None:
-    for name, lstm in (("encoder", encoder), ("decoder", decoder)):
-        if not isinstance(lstm, nn.LSTM):
-            raise TypeError(f"{name} must be an nn.LSTM, got {type(lstm).__name__}")
-        if lstm.num_layers != 1 or lstm.bidirectional or lstm.proj_size:
-            raise ValueError(
-                f"{name} must have one layer, one direction, no projection; got {lstm}"
-            )
+    check_torch_lstm("encoder", encoder)
+    check_torch_lstm("decoder", decoder)
     if not isinstance(readout, nn.Linear):
         raise TypeError(f"readout must be an nn.Linear, got {type(readout).__name__}")
     D, H = encoder.input_size, encoder.hidden_size

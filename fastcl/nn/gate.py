@@ -55,7 +55,7 @@ class Gate(nn.Module):
             check_per_sample("groups", groups, len(errors))
             errors = _group_totals(errors, groups.to(errors.device))
         # argmin prefers NaN, so one diverged autoencoder would attract every sample.
-        return errors.masked_fill(errors.isnan(), math.inf).argmin(1)
+        return errors.nan_to_num(math.inf, math.inf).argmin(1)
 
     def novelty(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The least error, [B]: high for a sequence from no known task, infinite for a NaN."""
@@ -66,10 +66,11 @@ class Gate(nn.Module):
         """What `_weigh` needs. `earlier` is that for the same batch before the latest tasks."""
         raise NotImplementedError
 
-    def _weigh(
-        self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None
-    ) -> list[Tensor]:
-        """`labels` numbers the experts' outputs, so that those of one label can count as one."""
+    def _weigh(self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None) -> Tensor:
+        """The log-odds of every output of the `experts`, side by side.
+
+        `labels` numbers those outputs, so that those of one label can count as one.
+        """
         raise NotImplementedError
 
     def _novelty(self, x: Tensor, lengths: Tensor | None, labels: Tensor) -> Tensor:
@@ -127,9 +128,10 @@ class AutoencoderGate(Gate):
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Each autoencoder's mean squared error on each sequence, [B, N], detached."""
-        if not self.autoencoders:
+        autoencoders = self.autoencoders
+        if not autoencoders:
             raise RuntimeError("the gate has no autoencoders yet")
-        return _errors_of(self.autoencoders, x, lengths)
+        return _errors_of(autoencoders, x, lengths)
 
     def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
         if earlier is None:
@@ -137,9 +139,7 @@ class AutoencoderGate(Gate):
         added = list(self.autoencoders)[earlier.shape[1] :]
         return torch.cat([earlier, _errors_of(added, x, lengths)], 1) if added else earlier
 
-    def _weigh(
-        self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None
-    ) -> list[Tensor]:
+    def _weigh(self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None) -> Tensor:
         """Ratios of errors count, not differences, so the inputs' scale does not matter.
 
         Each expert's favourite gets its task's odds, so the likeliest class is the routed expert's.
@@ -155,7 +155,7 @@ class AutoencoderGate(Gate):
         ):
             joint = task + expert - expert.amax(1, keepdim=True)
             weighed.append(joint.masked_fill(joint.isnan() & ~routed, -math.inf))
-        return weighed
+        return torch.cat(weighed, 1)
 
 
 def _errors_of(autoencoders: Iterable[Any], x: Tensor, lengths: Tensor | None) -> Tensor:

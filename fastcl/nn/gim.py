@@ -1,11 +1,12 @@
 """Gated Incremental Memories: progressive recurrent experts behind a gate."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fastcl._checks import (
@@ -133,6 +134,16 @@ class GIM(GrowingModule):
         self._check_task_ended()
         self._add_task(labels)
 
+    def reset_parameters(self) -> None:
+        """Restores the labels and the experts' start, as after `to_empty`.
+
+        The parts reset their own weights. Call theirs first, as `Module.apply` does.
+        """
+        labels = iter(self._labels)
+        for classes, cell in zip(self.task_classes, self.experts.cells, strict=True):
+            classes.copy_(classes.new_tensor([*itertools.islice(labels, len(classes))]))
+            self._start_cautiously(cell)
+
     def forward(self, x: Tensor, y: Tensor, lengths: Tensor | None = None) -> Tensor:
         """The training loss: the newest expert's cross-entropy, plus any autoencoder's error."""
         logits = self.experts(x, lengths)
@@ -202,11 +213,7 @@ class GIM(GrowingModule):
         self.experts._check_input(x)
 
         def of_part(x: Tensor, lengths: Tensor | None) -> Tensor:
-            outputs = [
-                self.experts._sound(own, x, lengths)
-                for own in self.experts.every_output(x, lengths)
-            ]
-            return self._probabilities(self.gate._evidence(x, lengths), outputs)
+            return self._probabilities(*self._opinions(x, lengths))
 
         return by_length(of_part, x, lengths)
 
@@ -231,23 +238,52 @@ class GIM(GrowingModule):
         groups: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The labels, and which of them are real."""
-        if task is None and groups is None:
-            self._check_can_route()
-            are_distinct = len({*self._labels}) == len(self._labels)
-            if not (self.gate.defers_to_one_expert and are_distinct and is_eager()):
-                best, columns = self.predict_proba(x, lengths).max(1)
-                return self.classes[columns], ~best.isnan()
+        if task is not None:
+            if groups is not None:
+                raise ValueError(
+                    "groups must be None when task is given: there is nothing to route"
+                )
+            return by_length(self._answers_of_experts, x, lengths, self._checked_tasks(task, x))
 
-        def of_part(x: Tensor, lengths: Tensor | None, tasks: Tensor) -> Tensor:
-            answers, task_classes = tasks.new_empty(len(tasks), 2), self.task_classes
-            for index, samples, logits in self.experts.routed(x, lengths, tasks):
-                own = None if lengths is None else lengths.to(samples.device)[samples]
-                best, columns = self.experts._sound(logits, x, own).max(1)
-                answers[samples] = torch.stack([task_classes[index][columns], ~best.isnan()], 1)
-            return answers
+        self._check_can_route()
+        gate, are_distinct = self.gate, len({*self._labels}) == len(self._labels)
+        if groups is None and not (are_distinct and is_eager()):
+            best, columns = self.predict_proba(x, lengths).max(1)
+            return self.classes[columns], ~best.isnan()
+        if groups is None and not gate.defers_to_one_expert:
+            self.experts._check_input(x)
+            return by_length(self._answers_by_odds, x, lengths)
+        return by_length(self._answers_of_experts, x, lengths, gate.route(x, lengths, groups))
 
-        answers = by_length(of_part, x, lengths, self._tasks_for(x, lengths, task, groups))
-        return answers[:, 0].contiguous(), answers[:, 1].bool()
+    def _answers_by_odds(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The same where each label has one output, so that no probabilities need be added up."""
+        best, outputs = self._log_odds(*self._opinions(x, lengths)).max(1)
+        return torch.cat(self.task_classes).index_select(0, outputs), best.isfinite()
+
+    def _answers_of_experts(
+        self, x: Tensor, lengths: Tensor | None, tasks: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The same, from the expert that `tasks` names for each sample."""
+        experts, parts = self.experts, []
+        for task, samples, logits in experts.routed(x, lengths, tasks):
+            their_lengths = None if lengths is None else lengths.to(samples.device)[samples]
+            labels = getattr(self, f"classes_{task}").index_select(0, logits.argmax(1))
+            parts.append((samples, labels, experts._is_sound(logits, x, their_lengths)))
+        if len(parts) == 1:  # One expert has answered them all, in order.
+            return parts[0][1:]
+
+        labels, has_answer = torch.empty_like(tasks), torch.empty_like(tasks, dtype=torch.bool)
+        for samples, *answers in parts:
+            labels[samples], has_answer[samples] = answers
+        return labels, has_answer
+
+    def _opinions(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """The gate's evidence, and each expert's outputs."""
+        experts = self.experts
+        outputs = [
+            experts._sound(logits, x, lengths) for logits in experts.every_output(x, lengths)
+        ]
+        return self.gate._evidence(x, lengths), outputs
 
     def _probabilities(self, evidence: Tensor, outputs: list[Tensor]) -> Tensor:
         joint = self._log_odds(evidence, outputs).softmax(1)
@@ -260,7 +296,7 @@ class GIM(GrowingModule):
         """Of each output of each expert."""
         experts = [widened(logits).log_softmax(1) for logits in outputs]
         repeated = self._columns() if len({*self._labels}) < len(self._labels) else None
-        return torch.cat(self.gate._weigh(evidence, experts, repeated), 1)
+        return self.gate._weigh(evidence, experts, repeated)
 
     def _columns(self) -> Tensor:
         """The place among `classes` of each output of each expert."""
@@ -295,27 +331,24 @@ class GIM(GrowingModule):
         buffer = torch.tensor(labels, device=self._placement.device)
         self.gate.add_task(self.experts.input_size, self.gate_size, self._placement)
         self.experts.add_task(len(labels))
-        if isinstance(cell := self.experts.cells[-1], LMN) and cell.scales is not None:
-            with torch.no_grad():
-                cell.w_mm.zero_().diagonal().fill_(_FIRST_GAIN)
-                cell.scales[self.experts.input_size : cell.input_size] = _LATERAL_SCALE
-                cell.scales[cell.input_size :] = _FEEDBACK_SCALE
+        self._start_cautiously(self.experts.cells[-1])
         self.register_buffer(f"classes_{self.task_count - 1}", buffer)
         self._labels = [*self._labels, *labels]
 
-    def _tasks_for(
-        self, x: Tensor, lengths: Tensor | None, task: int | Tensor | None, groups: Tensor | None
-    ) -> Tensor:
-        if task is None:
-            return self.route(x, lengths, groups)
-        if groups is not None:
-            raise ValueError("groups must be None when task is given: there is nothing to route")
+    @torch.no_grad()
+    def _start_cautiously(self, cell: nn.Module) -> None:
+        if isinstance(cell, LMN) and cell.scales is not None:
+            cell.w_mm.zero_().diagonal().fill_(_FIRST_GAIN)
+            cell.scales[self.experts.input_size : cell.input_size] = _LATERAL_SCALE
+            cell.scales[cell.input_size :] = _FEEDBACK_SCALE
+
+    def _checked_tasks(self, task: int | Tensor, x: Tensor) -> Tensor:
         self.experts._check_input(x)
         tasks_in(task, len(x), self.task_count)
         return torch.as_tensor(task).to(x.device, torch.int64).expand(len(x))
 
     def _check_has_tasks(self) -> None:
-        if not self.task_count:
+        if not self._labels:
             raise RuntimeError("the model has no tasks yet; call add_task first")
 
     def _check_task_ended(self) -> None:

@@ -89,10 +89,16 @@ class TaskMask(nn.Module):
         tasks = [checked_labels("each of task_classes", classes) for classes in task_classes]
         if not tasks or min(map(min, tasks)) < 0:
             raise ValueError(f"task_classes must hold some tasks with labels from 0, got {tasks}")
-        allowed = torch.zeros(len(tasks), max(map(max, tasks)) + 1, dtype=torch.bool)
-        for row, classes in zip(allowed, tasks, strict=True):
-            row[classes] = True
+        self._task_classes = tasks
+        allowed = torch.empty(len(tasks), max(map(max, tasks)) + 1, dtype=torch.bool)
         self.register_buffer("allowed", allowed, persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Fills in the mask, which no state holds, as after `to_empty`."""
+        self.allowed.fill_(False)
+        for row, classes in zip(self.allowed, self._task_classes, strict=True):
+            row[classes] = True
 
     def forward(self, logits: Tensor, task: int | Tensor) -> Tensor:
         """Masks `logits` [B, C] for `task`, an index or one per sample."""
@@ -113,3 +119,8 @@ class TaskMask(nn.Module):
         allowed = self.allowed[rows]
         allowed = nn.functional.pad(allowed, (0, logits.shape[1] - class_count))
         return logits.masked_fill(~allowed, torch.finfo(logits.dtype).min)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_task_classes" not in state:  # Earlier releases pickled only the mask.
+            self._task_classes = [row.nonzero()[:, 0].tolist() for row in self.allowed]

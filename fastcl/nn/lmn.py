@@ -7,8 +7,11 @@ from torch import Tensor, nn
 
 from fastcl._checks import checked_count
 from fastcl._precision import widened, without_autocast
+from fastcl.nn._attributes import attributes
 from fastcl.nn._contraction import Contraction
 from fastcl.ops import lmn
+from fastcl.ops._lmn import continue_lmn
+from fastcl.ops._recurrence import rounding_of_memory
 
 
 class LMN(nn.Module):
@@ -72,6 +75,8 @@ class LMN(nn.Module):
         self.w_mm.copy_(nn.init.orthogonal_(widened(self.w_mm)))  # QR has no half precision.
         self.b_h.zero_()
         self.b_m.zero_()
+        if self.scales is not None:
+            self.scales.fill_(1)
 
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, m0: Tensor | None = None
@@ -79,6 +84,24 @@ class LMN(nn.Module):
         """The memory at each step [B, T, M], and at each sequence's end [B, M]."""
         memory, _, last = self.states(x, lengths, m0)
         return memory, last
+
+    def advance(
+        self, x: Tensor, state: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Goes on from the `state` of an earlier call, so that a sequence can come in pieces.
+
+        Returns the memory at each step [B, T, M], and the new state. That is the last memory
+        [B, M], in at least float32, and gradients flow through it.
+
+        Example:
+            >>> layer, x = LMN(3, 8), torch.randn(2, 10, 3)
+            >>> _, state = layer.advance(x[:, :4])
+            >>> later, state = layer.advance(x[:, 4:], state)
+            >>> torch.allclose(later, layer(x)[0][:, 4:], atol=1e-5)
+            True
+        """
+        memory, _, state = continue_lmn(x, self.weights(), state, lengths, "state")
+        return memory, state
 
     def states(
         self, x: Tensor, lengths: Tensor | None = None, m0: Tensor | None = None
@@ -88,12 +111,16 @@ class LMN(nn.Module):
 
     def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The six that `fastcl.ops.lmn` takes. In the paper's form they are the parameters."""
-        if self.scales is None:
-            return self.w_xh, self.w_mh, self.w_hm, self.w_mm, self.b_h, self.b_m
-        # A copy, since DistributedDataParallel rewrites buffers that a graph may still need.
-        scales = self.scales.clone().split_with_sizes([self.input_size, len(self.w_mm)])
-        w_xh, w_mh = self.w_xh * scales[0], self.w_mh * scales[1]
-        return w_xh, w_mh, self.w_hm, self._contraction(self.w_mm), self.b_h, self.b_m
+        weights = attributes(self, "w_xh", "w_mh", "w_hm", "w_mm", "b_h", "b_m")
+        scales = self._buffers["scales"]
+        if scales is None:
+            return weights
+        w_xh, w_mh, w_hm, w_mm, b_h, b_m = weights
+        if torch.is_grad_enabled():
+            scales = scales.clone()  # DistributedDataParallel rewrites buffers that a graph needs.
+        on_input, on_memory = scales.split_with_sizes([self.input_size, self.memory_size])
+        w_mm = self._contraction(w_mm, rounding_of_memory(w_mm, self.hidden_size))
+        return w_xh * on_input, w_mh * on_memory, w_hm, w_mm, b_h, b_m
 
     @torch.no_grad()
     def _take_paper_form(self) -> None:

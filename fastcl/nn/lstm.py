@@ -1,12 +1,18 @@
 """An LSTM layer with the interface of `LMN`."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
-from fastcl._checks import check_sequences, checked_count
-from fastcl._precision import cast, without_autocast
+from fastcl._checks import check_sequences, check_state, checked_count
+from fastcl._precision import cast
+from fastcl.nn._attributes import attributes
+from fastcl.ops._direct import try_directly
 from fastcl.ops._lengths import checked_lengths
 from fastcl.ops._lstm import lstm
+
+State = tuple[Tensor, Tensor]
 
 
 class LSTM(nn.Module):
@@ -35,13 +41,48 @@ class LSTM(nn.Module):
     def reset_parameters(self) -> None:
         initialise_lstm(self.weight)
 
+    @classmethod
+    def from_torch(cls, lstm: nn.LSTM) -> Self:
+        """Copies an `nn.LSTM` of one layer, with its dtype and device.
+
+        The copy always takes the batch first. It has one bias, which is the sum of torch's two.
+        """
+        check_torch_lstm("lstm", lstm)
+        with torch.device("meta"):  # Draws no random numbers.
+            copy = cls(lstm.input_size, lstm.hidden_size)
+        is_learning = any(parameter.requires_grad for parameter in lstm.parameters())
+        copy.weight = nn.Parameter(as_matrix(lstm), is_learning)
+        return copy.train(lstm.training)
+
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output at each step [B, T, H], and at each sequence's end [B, H]."""
-        weight = self.weight
-        check_sequences(x, self.input_size, weight)
-        with without_autocast(x.device):
-            outputs, (last, _) = lstm(x, weight, checked_lengths(lengths, x))
-        return cast(outputs, weight.dtype), cast(last, weight.dtype)
+        outputs, (last, _) = self.advance(x, lengths=lengths)
+        return outputs, cast(last, outputs.dtype)
+
+    def advance(
+        self, x: Tensor, state: State | None = None, *, lengths: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """Goes on from the `state` of an earlier call, so that a sequence can come in pieces.
+
+        Returns the outputs [B, T, H], and the new state `(h, c)`. Each of those is [B, H], in at
+        least float32, and gradients flow through them.
+
+        Example:
+            >>> layer, x = LSTM(3, 8), torch.randn(2, 10, 3)
+            >>> _, state = layer.advance(x[:, :4])
+            >>> later, state = layer.advance(x[:, 4:], state)
+            >>> torch.allclose(later, layer(x)[0][:, 4:], atol=1e-6)
+            True
+        """
+        (weight,) = attributes(self, "weight")
+        D, H = self.input_size, self.hidden_size
+        if results := try_directly("lstm", x, lengths, weight, state, D, H):
+            return results
+        check_sequences(x, D, weight)
+        if state is not None:
+            _check_state(state, (x.shape[0], H), weight)
+        outputs, state = lstm(x, weight, checked_lengths(lengths, x), state)
+        return cast(outputs, weight.dtype), state
 
     def states(self, x: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What the next expert reads at each step, and then the final state, as in `LMN`."""
@@ -53,6 +94,29 @@ class LSTM(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}"
+
+
+def _check_state(state: State, shape: tuple[int, int], weight: Tensor) -> None:
+    if not isinstance(state, (tuple, list)) or len(state) != 2:
+        found = f"{len(state)} items" if isinstance(state, (tuple, list)) else type(state).__name__
+        raise TypeError(f"state must be the pair (h, c) that advance returned, got {found}")
+    check_state("the state's h", state[0], shape, weight)
+    check_state("the state's c", state[1], shape, weight)
+
+
+def check_torch_lstm(name: str, lstm: nn.LSTM) -> None:
+    if not isinstance(lstm, nn.LSTM):
+        raise TypeError(f"{name} must be an nn.LSTM, got {type(lstm).__name__}")
+    if lstm.num_layers != 1 or lstm.bidirectional or lstm.proj_size:
+        raise ValueError(f"{name} must have one layer, one direction, no projection; got {lstm}")
+
+
+@torch.no_grad()
+def as_matrix(lstm: nn.LSTM) -> Tensor:
+    """A copy of its weights, in the layout of `LSTM.weight`."""
+    w_input, w_hidden, *biases = (weight for layer in lstm.all_weights for weight in layer)
+    bias = sum(biases, torch.zeros_like(w_hidden[:, 0]))
+    return torch.cat([w_input.T, w_hidden.T, bias[None]])
 
 
 @torch.no_grad()

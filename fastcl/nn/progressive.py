@@ -86,8 +86,7 @@ class ProgressiveRNN(GrowingModule):
             cell = LMN(
                 D + width + H if self.cells else D, H, width, stable_memory=self.stable_memory
             )
-            # The input keeps its own scale, however many lateral features stand beside it.
-            nn.init.uniform_(cell.w_xh[:, :D], -(D**-0.5), D**-0.5)
+            self._start_input_weights(cell)
         else:
             width = H
             cell = LSTM(D + H if self.cells else D, H)
@@ -95,6 +94,12 @@ class ProgressiveRNN(GrowingModule):
         freeze(self)
         self.cells.append(cell)
         self.heads.append(head)
+
+    def reset_parameters(self) -> None:
+        """Redoes its part of each LMN's start. Reset the modules first, as `Module.apply` does."""
+        for cell in self.cells:
+            if isinstance(cell, LMN):
+                self._start_input_weights(cell)
 
     def forward(
         self,
@@ -137,22 +142,31 @@ class ProgressiveRNN(GrowingModule):
         """
         self._check_input(x)
         lengths = checked_lengths(lengths, x)
-        samples = torch.arange(len(x), device=x.device)
+        samples = torch.arange(x.shape[0], device=x.device)
+        in_use = {*tasks.tolist()}
         lateral: list[Tensor] = []
-        for task in range(self.task_count):
-            if len(samples) == 0:
+        for task, head in enumerate(self.heads):
+            if not in_use:
                 return
             lateral, last = self._run_cell(task, x, lateral, lengths)
-            done = tasks[samples] == task
-            if done.any():
-                yield task, samples[done], self.heads[task](last[done])
+            if in_use == {task}:
+                yield task, samples, head(last)
+            elif task in in_use:
+                done = tasks[samples] == task
+                yield task, samples[done], head(last[done])
                 samples, x, *lateral = (tensor[~done] for tensor in (samples, x, *lateral))
                 lengths = None if lengths is None else lengths[~done]
+            in_use.discard(task)
 
     def orthogonality_penalty(self) -> Tensor:
         """`LMN.orthogonality_penalty` of the newest module; zero for LSTM cells."""
         newest: Any = self.cells[-1] if self.cells else None
         return self._placement.new_zeros(()) if newest is None else newest.orthogonality_penalty()
+
+    def _start_input_weights(self, cell: LMN) -> None:
+        """The input keeps its own scale, however many lateral features stand beside it."""
+        D = self.input_size
+        nn.init.uniform_(cell.w_xh[:, :D], -(D**-0.5), D**-0.5)
 
     def _check_input(self, x: Tensor) -> None:
         if not self.cells:
@@ -166,14 +180,14 @@ class ProgressiveRNN(GrowingModule):
         return lateral, last
 
     def _sound(self, logits: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
-        """With NaN throughout the rows of samples on which a module has diverged.
+        """With NaN throughout the rows of samples on which a module has diverged."""
+        return logits.where(self._is_sound(logits, x, lengths).unsqueeze(1), math.nan)
 
-        A stable memory grows no faster than the steps, since each adds a bounded amount.
-        """
+    def _is_sound(self, logits: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
+        """A stable memory grows no faster than the steps, since each adds a bounded amount."""
         steps = x.shape[1] if lengths is None else sent(lengths, x.device).float()
         limit = _LARGEST_PER_STEP * steps if self.cell == "lmn" else torch.finfo(logits.dtype).max
-        is_sound = widened(logits).abs().amax(1) <= limit
-        return logits.where(is_sound[:, None], math.nan)
+        return torch.linalg.vector_norm(widened(logits), math.inf, 1) <= limit
 
     def _run_cell(
         self, index: int, x: Tensor, lateral: list[Tensor], lengths: Tensor | None

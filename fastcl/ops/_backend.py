@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastcl._precision import HALVES, at_least_float32, wants_exact_float32
+from fastcl._checks import one_line
+from fastcl._devices import CPU
+from fastcl._precision import at_least_float32, wants_exact_float32, widened, without_autocast
 from fastcl.ops import _extension, _guard
 from fastcl.ops._choice import current_backend
 
@@ -30,7 +33,7 @@ def use_kernel(
         raise ValueError(_extension.bad_setting)
     if _extension.is_cuda(device):
         sizes = _constants(sizes)
-    elif device.type == "cpu" and _extension.module is not None:
+    elif device == CPU and _extension.module is not None:
         return is_faster or name == "native"
     else:
         sizes = ()
@@ -47,15 +50,11 @@ def use_cpu_kernel(op: str, like: torch.Tensor) -> bool:
     return is_served and use_kernel(op, device, like.dtype)
 
 
-def choose_recurrence(
-    op: str, weight: torch.Tensor, *sizes: int, is_faster: bool
-) -> tuple[bool, torch.dtype]:
-    """Whether a layer runs natively, and in which dtype. Only the wide kernel takes halves."""
-    device, dtype = weight.device, weight.dtype
-    is_native = use_kernel(op, device, dtype, *sizes, is_faster=is_faster)
-    if dtype not in HALVES or not (is_native and _extension.is_cuda(device)):
-        return is_native, at_least_float32(dtype)
-    return True, dtype if _is_wide(op, device, dtype, _constants(sizes)) else torch.float32
+def takes_wide_kernel(
+    op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]
+) -> bool:
+    """For a recurrence that runs natively on a GPU."""
+    return _is_wide(op, device, dtype, _constants(sizes))
 
 
 def outgrows_gpu(op: str, like: torch.Tensor, *sizes: int) -> bool:
@@ -65,6 +64,33 @@ def outgrows_gpu(op: str, like: torch.Tensor, *sizes: int) -> bool:
     return _extension.cuda is not None and not _serves(
         op, like.device, like.dtype, _constants(sizes)
     )
+
+
+def with_fallback(
+    op: str, kernel: Callable[..., Any], reference: Callable[..., Any], empty: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`kernel`, unless the GPU refuses its launch, as it may even after the first-use check.
+
+    `auto` then runs the `reference` in at least float32. Its results are copied into the tensors
+    that `empty` makes, since a compiled graph relies on their dtypes and strides.
+    """
+
+    def run(*arguments: Any) -> Any:
+        try:
+            return kernel(*arguments)
+        except _extension.CudaKernelError as error:
+            if current_backend() == "native":
+                raise
+            _warn_once(f"a launch of fastcl's {op} kernel was refused: {one_line(error)}.")
+        results = empty(*arguments)
+        targets = tree_leaves(results)
+        with torch.no_grad(), without_autocast(targets[0].device):
+            values = reference(*tree_map_only(torch.Tensor, widened, arguments))
+            for target, value in zip(targets, tree_leaves(values), strict=True):
+                target.copy_(value)
+        return results
+
+    return run
 
 
 def _constants(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -114,10 +140,15 @@ def _obstacle(
                 return ""
         flaw = f"fastcl's {op} kernel failed its check on {device} in {dtype}: {fault}."
 
-    if warns and flaw not in _warned:
-        _warned.add(flaw)
-        warnings.warn(f"{flaw} Running on pure PyTorch, which is slower.", RuntimeWarning, 4)
+    if warns:
+        _warn_once(flaw)
     return flaw
+
+
+def _warn_once(flaw: str) -> None:
+    if flaw not in _warned:
+        _warned.add(flaw)
+        warnings.warn(f"{flaw} Running on pure PyTorch, which is slower.", RuntimeWarning, 5)
 
 
 def _refusal(

@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+from fastcl.ops._checkpoints import recompute_within
+
 BACKENDS = ("auto", "native", "torch")
 _DEFAULT = os.environ.get("FASTCL_BACKEND") or "auto"
 
@@ -25,10 +27,12 @@ def backend(name: str) -> Iterator[None]:
     - `"native"`: a kernel; raises `RuntimeError` where none serves.
     - `"torch"`: the PyTorch reference.
 
-    A backward pass always follows the choice that its forward pass made.
+    A backward pass always follows the choice that its forward pass made. So does the second
+    run of a function under `torch.utils.checkpoint` with `use_reentrant=False`.
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")
+    recompute_within(backend, _choice.name)
     outer, _choice.name = _choice.name, name
     try:
         yield
@@ -40,4 +44,5 @@ def current_backend() -> str:
     name = _choice.name
     if name not in BACKENDS:
         raise ValueError(f"FASTCL_BACKEND must be one of {', '.join(BACKENDS)}, got {name!r}")
+    recompute_within(backend, name)
     return name

@@ -1,12 +1,4 @@
-"""The shapes at which a CPU kernel would lose to its reference.
-
-As `bench/crossover.py` shows, a kernel first copies its weights into its own layout, which
-few steps cannot repay. It then gives each thread whole batch rows, so with few rows and weights
-that outgrow the cache, every thread reads all weights where torch would share them out. And where
-products dominate, it cannot keep up if FASTCL_CPU holds it to narrower vectors than torch uses.
-"""
-
-import math
+"""Which way of running a recurrent layer on a CPU is the fastest. `bench/crossover.py` shows it."""
 
 import torch
 from torch import Tensor
@@ -14,39 +6,37 @@ from torch import Tensor
 from fastcl.ops import _extension
 from fastcl.ops._library import is_eager
 
-_CACHE_BYTES = 2**21
-_FEW_ROWS = 8
+_WIDE = 192  # units, from which the products take most of a layer's time
+_FEWEST_STEPS = 16  # over all rows. Fewer cannot repay the rounding of the weights to bfloat16.
+_AMX_ROWS = 16  # of one of its tiles
+
+_VECTOR_BITS = {"avx2": 256, "avx512": 512, "avx512bf16": 512}
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
-def _most_weights() -> float:
-    widths = {"avx2": 1, "avx512": 2}
-    ours = _extension.module.cpu.instruction_set() if _extension.module else ""
+def _is_held_back() -> bool:
+    """Whether FASTCL_CPU holds the kernels to narrower vectors than torch uses."""
     theirs = torch.backends.cpu.get_cpu_capability().lower()
-    return 2**17 if widths.get(ours, 0) < widths.get(theirs, 0) else math.inf
+    return _VECTOR_BITS.get(_extension.instruction_set(), 128) < _VECTOR_BITS.get(theirs, 128)
 
 
-_MOST_WEIGHTS = _most_weights()
+is_held_back = _is_held_back()
 
 
-def lmn_is_faster(x: Tensor, H: int, M: int, is_training: bool) -> bool:
-    if _extension.is_cuda(x.device) or not is_eager():  # A compiled reference would be unrolled.
-        return True
-    (B, T, _), weights = x.shape, M * (2 * H + M)
-    if weights > _MOST_WEIGHTS:
+def kernel_is_faster(sizes: tuple[int, ...]) -> bool:
+    """Than the reference. A compiled reference would be unrolled, or would break the graph."""
+    return not (is_held_back and max(sizes) >= _WIDE and is_eager())
+
+
+def bfloat16_is_faster(x: Tensor, sizes: tuple[int, ...]) -> bool:
+    """Than float32, in the kernel. Processors with AMX have the instruction, but a slow one."""
+    if _HAS_AMX or _extension.instruction_set() != "avx512bf16":
         return False
-    is_short = min(16, weights / 2**15) > T
-    if is_training:
-        return not is_short
-    return not (is_short and B * T < 128) and not _starves(x, weights)
+    return max(sizes) >= _WIDE and x.shape[0] * x.shape[1] >= _FEWEST_STEPS
 
 
-def lstm_is_faster(x: Tensor, H: int) -> bool:
-    if _extension.is_cuda(x.device) or not is_eager():  # Its reference would break the graph.
-        return True
-    weights = 4 * H * H
-    # That reference copies the weights too, so only long sequences can starve.
-    return weights <= _MOST_WEIGHTS and (x.shape[1] < 32 or not _starves(x, weights))
-
-
-def _starves(x: Tensor, weights: int) -> bool:
-    return len(x) < _FEW_ROWS and weights * max(x.element_size(), 4) > _CACHE_BYTES
+def amx_is_faster(op: str, x: Tensor, sizes: tuple[int, ...]) -> bool:
+    """Whether to take torch's fused LSTM in bfloat16, which multiplies on AMX. The LMN has none."""
+    if not _HAS_AMX or op != "lstm" or not is_eager():  # That LSTM would break the graph.
+        return False
+    return sizes[0] >= _WIDE and x.shape[0] >= _AMX_ROWS

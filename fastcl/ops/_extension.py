@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._precision import FLOATS
+from fastcl._devices import CPU
+from fastcl._precision import FLOATS, HALVES
 
-INTERFACE = 9  # Must equal the number in csrc/module.cpp.
+INTERFACE = 10  # Must equal the number in csrc/module.cpp.
 _TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
 
 
@@ -69,12 +70,18 @@ if module is not None:
         os.register_at_fork(after_in_child=lambda: module.cpu.use_openmp(0))
 
 
+def instruction_set() -> str:
+    """That of the CPU kernels in use, or an empty string."""
+    return "" if module is None else module.cpu.instruction_set()
+
+
 class CudaKernelError(RuntimeError):
     """The CUDA runtime refused one of our own calls."""
 
 
 def is_cuda(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None  # ROCm also calls itself CUDA.
+    # The first test is only there for speed. ROCm also calls itself CUDA.
+    return device != CPU and device.type == "cuda" and torch.version.hip is None
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -90,7 +97,7 @@ def cuda_target(device: torch.device) -> Iterator[tuple[int, int]]:
 
 
 def cuda_choice(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> Any:
-    """What the table in csrc/cuda/table.cu says: `serves`, `is_wide` and `workspace_bytes`."""
+    """What the table in csrc/cuda/table.cu says: its `Choice` in csrc/cuda/kernels.h."""
     with cuda_target(device) as (index, _):
         return _call_cuda(dtype, f"choose_{op}", index, *sizes)
 
@@ -130,6 +137,22 @@ def _function(kernels: Any, dtype: torch.dtype, name: str) -> Any:
 def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     """Keep the result in a variable until the kernel has run: it may own copies."""
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """For plain CPU tensors. `torch.equal` takes ten times as long."""
+    if first.dtype != second.dtype or first.shape != second.shape:
+        return False
+    if module is None or not (first.is_contiguous() and second.is_contiguous()):
+        return torch.equal(first, second)
+    return module.cpu.same_bytes(first.data_ptr(), second.data_ptr(), first.nbytes)
+
+
+def new_state(like: Tensor, batch: int, width: int) -> Tensor:
+    """For the state that a layer hands on, which csrc/arguments.h keeps in at least float32."""
+    if like.dtype in HALVES:
+        return like.new_empty(batch, width, dtype=torch.float32)
+    return like.new_empty(batch, width)
 
 
 def addresses(*tensors: Tensor | None) -> list[int]:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from fastcl._devices import cpu_by_default
+from fastcl._precision import widened
 from fastcl.ops import _extension
 from fastcl.ops._choice import backend
 
 MakeInput = Callable[..., Tensor]  # from sizes to a tensor of that shape
-Trial = Callable[..., Sequence[Tensor]]  # takes a `MakeInput`, and any sizes for a wide layer
+Trial = Callable[..., Sequence[Tensor]]  # takes a `MakeInput`, and for a wide layer B and its sizes
 
 # In float32, the user may have allowed TF32 for the products around a kernel.
 _TOLERANCE = {torch.float32: 5e-3, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -31,10 +32,16 @@ def trial_of(op: str) -> Callable[[Trial], Trial]:
     return lambda trial: trials.setdefault(op, trial)
 
 
+def trial_lengths(batch: int, steps: int) -> Tensor:
+    """Every length in turn, on the CPU."""
+    return steps - 3 * torch.arange(batch, device="cpu") % steps
+
+
 def fault(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> str:
     """What is wrong with this kernel, or an empty string.
 
-    The wide kernel's code and its blocks depend on a layer's `sizes`, so it is checked at each.
+    The wide kernel's code and its blocks depend on a layer's `sizes`, so it is checked at each,
+    with a batch that fills every row of its tiles and then needs a second round.
     """
     key = (op, device, dtype, sizes)
     if key not in _faults:
@@ -43,16 +50,19 @@ def fault(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> str
             return ""
         # A new thread has none of the caller's modes: no autocast, no_grad, vmap or tracing.
         with ThreadPoolExecutor(1) as pool:
-            _faults[key] = pool.submit(_compare, trials[op], device, dtype, sizes).result()
+            _faults[key] = pool.submit(_compare, op, device, dtype, sizes).result()
     return _faults[key]
 
 
-def _compare(trial: Trial, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> str:
+def _compare(op: str, device: torch.device, dtype: torch.dtype, sizes: Sequence[int]) -> str:
     """Only a refused launch or a wrong result is a fault. Other errors are raised, and not kept."""
     _this_thread.is_trial = True
     _use(device)  # An error of earlier work shows here, and is not laid to the kernel.
+    trial = trials[op]
+    if sizes:
+        sizes = _extension.cuda_choice(op, device, dtype, *sizes).rows_at_once + 1, *sizes
     with backend("torch"), cpu_by_default():
-        expected = trial(lambda *shape: _values(shape).to(dtype), *sizes)
+        expected = trial(lambda *shape: widened(_values(shape).to(dtype)), *sizes)
     try:
         with backend("native"):
             results = trial(lambda *shape: _values(shape).to(device, dtype), *sizes)

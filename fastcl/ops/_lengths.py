@@ -45,6 +45,13 @@ def real_steps(lengths: Tensor, steps: int) -> Tensor:
     return (torch.arange(steps, device=lengths.device) < lengths.clamp(min=1)[:, None])[..., None]
 
 
+def real_only(values: Tensor, lengths: Tensor | None) -> Tensor:
+    """`values` [B, T, width] with zeros for padding, which may hold NaN."""
+    if lengths is None:
+        return values
+    return torch.where(real_steps(lengths, values.shape[1]), values, 0)
+
+
 def clean_padding(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """`x` with zeros for padding, and its mask of real steps.
 
@@ -66,3 +73,10 @@ def last_step(states: Tensor, lengths: Tensor | None) -> Tensor:
         return states[:, -1]
     index = lengths.clamp(1, states.shape[1]) - 1
     return states.gather(1, index[:, None, None].expand(-1, 1, states.shape[2])).squeeze(1)
+
+
+def at_last_step(values: Tensor, lengths: Tensor | None, steps: int) -> Tensor:
+    """The reverse: [B, width] to [B, T, width], with zeros at all other steps."""
+    last = steps - 1 if lengths is None else lengths.clamp(1, steps)[:, None] - 1
+    is_last = torch.arange(steps, device=values.device) == last
+    return torch.where(is_last[..., None], values[:, None], 0)

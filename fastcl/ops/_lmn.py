@@ -4,21 +4,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from fastcl._checks import check_tensors
-from fastcl._precision import cast, without_autocast
+from fastcl._checks import check_state, check_tensors
+from fastcl._precision import at_least_float32, cast, without_autocast
 from fastcl.ops import _extension
-from fastcl.ops._autograd import differentiate_operator, eager_form, first_order_only
-from fastcl.ops._backend import choose_recurrence
-from fastcl.ops._crossover import lmn_is_faster
-from fastcl.ops._extension import addresses, contiguous, launch, strided, wide_workspace
-from fastcl.ops._guard import MakeInput, trial_of
-from fastcl.ops._lengths import checked_lengths, clean_padding, last_step
+from fastcl.ops._autograd import (
+    differentiate_operator,
+    eager_form,
+    first_order_only,
+    input_gradient,
+    records_graph,
+)
+from fastcl.ops._backend import with_fallback
+from fastcl.ops._direct import try_directly
+from fastcl.ops._extension import addresses, contiguous, launch, new_state, strided, wide_workspace
+from fastcl.ops._guard import MakeInput, trial_lengths, trial_of
+from fastcl.ops._lengths import checked_lengths
 from fastcl.ops._library import define, is_eager
+from fastcl.ops._lmn_reference import Triple, lmn_deltas, lmn_reference
+from fastcl.ops._recurrence import plan_recurrence
 from fastcl.ops._weight_gradients import linear_gradients
 
-Triple = tuple[Tensor, Tensor, Tensor]
+Weights = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def lmn(
@@ -49,74 +56,66 @@ def lmn(
         `memory` [B, T, M] and `hidden` [B, T, H], both zero past a sequence's end, and `last`
         [B, M], each sequence's final memory. They have the dtype of the weights.
     """
-    optional = (("b_h", b_h, "H"), ("b_m", b_m, "M"), ("m0", m0, "BM"))
+    memory, hidden, last = continue_lmn(x, (w_xh, w_mh, w_hm, w_mm, b_h, b_m), m0, lengths)
+    return memory, hidden, cast(last, memory.dtype)
+
+
+def continue_lmn(
+    x: Tensor, weights: Weights, m0: Tensor | None, lengths: Tensor | None, name: str = "m0"
+) -> Triple:
+    """As `lmn`, but `last` keeps at least float32, so that a later call can go on from it exactly.
+
+    Errors call `m0` by this `name`.
+    """
+    if results := try_directly("lmn", x, lengths, weights, m0):
+        return results
+    B, H, M = _checked_sizes(x, weights)
+    w_xh, dtype = weights[0], weights[0].dtype
+    if m0 is not None:
+        check_state(name, m0, (B, M), w_xh)
+    lengths = checked_lengths(lengths, x)
+
+    plan = plan_recurrence("lmn", x, w_xh, H, M)
+    inputs: list[Any] = [cast(value, plan.dtype) for value in (x, *weights)]
+    inputs += cast(m0, at_least_float32(dtype)), lengths
+    if not plan.is_native:
+        with without_autocast(x.device):
+            memory, hidden, last = lmn_reference(*inputs)
+    elif not is_eager():
+        memory, hidden, last = _Recurrence.apply(*inputs, plan.in_bfloat16)
+    elif records_graph(inputs):
+        memory, hidden, last = _EagerRecurrence.apply(*inputs, plan.in_bfloat16)
+    else:
+        memory, hidden, last = _forward(*inputs, plan.in_bfloat16)
+    return cast(memory, dtype), cast(hidden, dtype), last
+
+
+def _checked_sizes(x: Tensor, weights: Weights) -> tuple[int, int, int]:
+    """B, H and M."""
+    w_xh, w_mh, w_hm, w_mm, b_h, b_m = weights
+    biases = ("b_h", b_h, "H"), ("b_m", b_m, "M")
     sizes = check_tensors(
         ("w_xh", w_xh, "HD"),
         ("x", x, "BTD"),
         ("w_mm", w_mm, "MM"),
         ("w_mh", w_mh, "HM"),
         ("w_hm", w_hm, "MH"),
-        *[argument for argument in optional if argument[1] is not None],
+        *[bias for bias in biases if bias[1] is not None],
     )
-    for letter, name in (("T", "x"), ("D", "x"), ("H", "w_xh"), ("M", "w_mm")):
-        if sizes[letter] == 0:
-            raise ValueError(f"{name} must have {letter} >= 1, got {letter} = 0")
-    lengths = checked_lengths(lengths, x)
-
-    H, M = sizes["H"], sizes["M"]
-    is_training = torch.is_grad_enabled() and (w_mm.requires_grad or x.requires_grad)
-    is_faster = lmn_is_faster(x, H, M, is_training)
-    is_native, working = choose_recurrence("lmn", w_xh, H, M, is_faster=is_faster)
-    inputs: list[Any] = [cast(own, working) for own in (x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0)]
-    kernel = _EagerRecurrence.apply if is_eager() else _Recurrence.apply
-    recurrence: Any = kernel if is_native else lmn_reference
-    with without_autocast(x.device):
-        memory, hidden, last = recurrence(*inputs, lengths)
-    dtype = w_xh.dtype
-    return cast(memory, dtype), cast(hidden, dtype), cast(last, dtype)
-
-
-def lmn_reference(
-    x: Tensor,
-    w_xh: Tensor,
-    w_mh: Tensor,
-    w_hm: Tensor,
-    w_mm: Tensor,
-    b_h: Tensor | None,
-    b_m: Tensor | None,
-    m0: Tensor | None,
-    lengths: Tensor | None,
-) -> Triple:
-    """The recurrence in plain PyTorch."""
-    real = None
-    if lengths is not None:
-        x, real = clean_padding(x, lengths)
-    m = x.new_zeros(x.shape[0], w_mm.shape[0]) if m0 is None else m0
-    from_memory, from_hidden = w_mh.T, w_hm.T
-
-    memories, hiddens = [], []
-    for t, projected in enumerate(linear(x.transpose(0, 1), w_xh, b_h).unbind()):
-        h = torch.addmm(projected, m, from_memory).tanh()
-        m = torch.addmm(linear(m, w_mm, b_m), h, from_hidden)
-        if real is not None:
-            # Left running, a finished row could overflow, and 0 * inf would spoil the gradients.
-            m = torch.where(real[:, t], m, 0)
-        memories.append(m)
-        hiddens.append(h)
-
-    memory, hidden = torch.stack(memories, 1), torch.stack(hiddens, 1)
-    if real is None:
-        return memory, hidden, m
-    return memory, torch.where(real, hidden, 0), last_step(memory, lengths)
+    if 0 in sizes.values():
+        for letter, name in (("T", "x"), ("D", "x"), ("H", "w_xh"), ("M", "w_mm")):
+            if sizes[letter] == 0:
+                raise ValueError(f"{name} must have {letter} >= 1, got {letter} = 0")
+    return sizes["B"], sizes["H"], sizes["M"]
 
 
 @trial_of("lmn")
-def _trial(make: MakeInput, H: int = 9, M: int = 7) -> list[Tensor]:
+def _trial(make: MakeInput, B: int = 2, H: int = 9, M: int = 7) -> list[Tensor]:
     weights = [make(*shape) / shape[1] ** 0.5 for shape in ((H, 2), (H, M), (M, H), (M, M))]
     *inputs, m0 = (
-        own.requires_grad_() for own in (make(2, 5, 2), *weights, make(H), make(M), make(2, M))
+        value.requires_grad_() for value in (make(B, 5, 2), *weights, make(H), make(M), make(B, M))
     )
-    results = lmn(*inputs, m0=m0, lengths=torch.tensor([5, 2], device="cpu"))
+    results = lmn(*inputs, m0=m0, lengths=trial_lengths(B, 5))
     incoming = [make(*result.shape) for result in results]
     return [*results, *torch.autograd.grad(results, [*inputs, m0], incoming)]
 
@@ -137,40 +136,45 @@ class _Recurrence(torch.autograd.Function):
         b_m: Tensor | None,
         m0: Tensor | None,
         lengths: Tensor | None,
+        in_bfloat16: bool,
     ) -> Triple:
-        return _forward(x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0, lengths)
+        return _forward(x, w_xh, w_mh, w_hm, w_mm, b_h, b_m, m0, lengths, in_bfloat16)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Triple) -> None:
-        x, w_xh, w_mh, w_hm, w_mm, _, _, m0, lengths = inputs
+        x, w_xh, w_mh, w_hm, w_mm, _, _, m0, lengths, ctx.in_bfloat16 = inputs
         ctx.save_for_backward(x, w_xh, w_mh, w_hm, w_mm, m0, lengths, output[0], output[1])
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, grad_memory: Any, grad_hidden: Any, grad_last: Any) -> Any:
         x, w_xh, w_mh, w_hm, w_mm, m0, lengths, memory, hidden = ctx.saved_tensors
-        needs_x, needs_xh, needs_mh, needs_hm, needs_mm, needs_bh, needs_bm, needs_m0, _ = (
-            ctx.needs_input_grad
+        needs_x, needs_xh, needs_mh, needs_hm, needs_mm, needs_bh, needs_bm, needs_m0 = (
+            ctx.needs_input_grad[:8]
         )
+        in_bfloat16 = ctx.in_bfloat16
         run = _BackwardInGraph.apply if torch.is_grad_enabled() else _backward
         delta_h, delta_m, grad_m0 = run(
-            grad_memory, grad_hidden, grad_last, hidden, lengths, w_mh, w_hm, w_mm
+            grad_memory, grad_hidden, grad_last, hidden, lengths, w_mh, w_hm, w_mm, in_bfloat16
         )
 
         grad_x = grad_xh = grad_mh = grad_hm = grad_mm = grad_bh = grad_bm = None
         if needs_x:
-            with without_autocast(x.device):
-                grad_x = delta_h @ w_xh
+            grad_x = input_gradient(delta_h, w_xh, in_bfloat16)
         if needs_xh or needs_mh or needs_bh:
-            grad_xh, grad_mh, grad_bh = linear_gradients(delta_h, x, memory, m0, lengths)
+            grad_xh, grad_mh, grad_bh = linear_gradients(
+                delta_h, x, memory, m0, lengths, in_bfloat16
+            )
         if needs_hm or needs_mm or needs_bm:
-            grad_hm, grad_mm, grad_bm = linear_gradients(delta_m, hidden, memory, m0, lengths)
+            grad_hm, grad_mm, grad_bm = linear_gradients(
+                delta_m, hidden, memory, m0, lengths, in_bfloat16
+            )
         grad_bh, grad_bm = grad_bh if needs_bh else None, grad_bm if needs_bm else None
         grad_m0 = grad_m0 if needs_m0 else None
-        return grad_x, grad_xh, grad_mh, grad_hm, grad_mm, grad_bh, grad_bm, grad_m0, None
+        return grad_x, grad_xh, grad_mh, grad_hm, grad_mm, grad_bh, grad_bm, grad_m0, None, None
 
 
-def _forward_body(
+def _launch_forward(
     x: Tensor,
     w_xh: Tensor,
     w_mh: Tensor,
@@ -180,26 +184,35 @@ def _forward_body(
     b_m: Tensor | None,
     m0: Tensor | None,
     lengths: Tensor | None,
+    in_bfloat16: bool = False,
 ) -> Triple:
     (B, T, D), (H, M) = x.shape, w_mh.shape
     memory, hidden, last = _forward_results(x, w_xh, w_mh)
-    workspace, recurrent = wide_workspace("lmn", x, H, M), (w_mh, w_hm, w_mm, None)
-    arrays: tuple[Tensor | None, ...] = x, w_xh, b_h, b_m, m0
-    if _extension.is_cuda(x.device):
-        bias = hidden.new_zeros(()) if b_h is None else b_h
-        torch.addmm(bias, x.reshape(-1, D), w_xh.T, out=hidden.view(-1, H))
-        arrays = None, None, None, b_m, m0
-        recurrent = w_mh.T, w_hm.T, w_mm.T, None  # Neighbouring threads take neighbouring outputs.
-    if workspace is None:
-        problem = contiguous(lengths, *recurrent, None)
+    if not _extension.is_cuda(x.device):
+        problem = contiguous(lengths, w_mh, w_hm, w_mm, None, None)
+        inputs = contiguous(x, w_xh, b_h, b_m, m0)
     else:
-        problem = contiguous(lengths, None, None, None, _folded(w_mh, w_hm, w_mm, b_m), workspace)
-        if m0 is not None:
-            hidden[:, 0].addmm_(m0, w_mh.T)
-    inputs = contiguous(*arrays)
-    results = hidden, memory, last
-    launch("lmn_forward", x, (B, T, H, M), addresses(*problem), *addresses(*inputs, *results), D)
+        with without_autocast(x.device):
+            problem = _prepare_gpu(hidden, x, (w_xh, w_mh, w_hm, w_mm, b_h, b_m), m0, lengths)
+        inputs = contiguous(None, None, None, b_m, m0)
+    arrays = addresses(*inputs, hidden, memory, last)
+    launch("lmn_forward", x, (B, T, H, M), addresses(*problem), *arrays, D, in_bfloat16)
     return memory, hidden, last
+
+
+def _prepare_gpu(
+    hidden: Tensor, x: Tensor, weights: Weights, m0: Tensor | None, lengths: Tensor | None
+) -> list[Tensor | None]:
+    """Writes the input's product to `hidden`, and returns the arrays of an `LmnProblem`."""
+    w_xh, w_mh, w_hm, w_mm, b_h, b_m = weights
+    bias = hidden.new_zeros(()) if b_h is None else b_h
+    torch.addmm(bias, x.flatten(0, 1), w_xh.T, out=hidden.flatten(0, 1))
+    workspace = wide_workspace("lmn", x, *w_mh.shape)
+    if workspace is None:  # Neighbouring threads take neighbouring outputs.
+        return contiguous(lengths, w_mh.T, w_hm.T, w_mm.T, None, None)
+    if m0 is not None:
+        hidden[:, 0] += m0 @ cast(w_mh, m0.dtype).T
+    return contiguous(lengths, None, None, None, _folded(w_mh, w_hm, w_mm, b_m), workspace)
 
 
 def _folded(w_mh: Tensor, w_hm: Tensor, w_mm: Tensor, b_m: Tensor | None) -> Tensor:
@@ -212,10 +225,10 @@ def _folded(w_mh: Tensor, w_hm: Tensor, w_mm: Tensor, b_m: Tensor | None) -> Ten
 
 def _forward_results(x: Tensor, w_xh: Tensor, w_mh: Tensor, *_: Any) -> Triple:
     (B, T, _D), (H, M) = x.shape, w_mh.shape
-    return x.new_empty((B, T, M)), x.new_empty((B, T, H)), x.new_empty((B, M))
+    return x.new_empty(B, T, M), x.new_empty(B, T, H), new_state(x, B, M)
 
 
-def _backward_body(
+def _launch_backward(
     grad_memory: Tensor | None,
     grad_hidden: Tensor | None,
     grad_last: Tensor | None,
@@ -224,6 +237,7 @@ def _backward_body(
     w_mh: Tensor,
     w_hm: Tensor,
     w_mm: Tensor,
+    in_bfloat16: bool = False,
 ) -> Triple:
     if not w_mh.dtype == w_hm.dtype == w_mm.dtype == hidden.dtype or w_mh.device != hidden.device:
         raise RuntimeError("the LMN's weights were moved or cast between forward and backward")
@@ -241,6 +255,7 @@ def _backward_body(
         strided(grad_memory),
         strided(grad_hidden),
         *addresses(*inputs, *results),
+        in_bfloat16,
     )
     if workspace is not None:  # The fold leaves out what reaches a memory through the next h.
         delta_h, delta_m, grad_m0 = results
@@ -254,20 +269,22 @@ def _backward_body(
 def _backward_results(*arguments: Any) -> Triple:
     hidden, w_mh = arguments[3], arguments[5]
     (B, T, H), M = hidden.shape, w_mh.shape[1]
-    return hidden.new_empty((B, T, H)), hidden.new_empty((B, T, M)), hidden.new_empty((B, M))
+    return hidden.new_empty(B, T, H), hidden.new_empty(B, T, M), new_state(hidden, B, M)
 
 
 _forward = define(
     "lmn_forward(Tensor x, Tensor w_xh, Tensor w_mh, Tensor w_hm, Tensor w_mm, Tensor? b_h, "
-    "Tensor? b_m, Tensor? m0, Tensor? lengths) -> (Tensor, Tensor, Tensor)",
-    _forward_body,
+    "Tensor? b_m, Tensor? m0, Tensor? lengths, bool in_bfloat16=False) "
+    "-> (Tensor, Tensor, Tensor)",
+    with_fallback("lmn", _launch_forward, lmn_reference, _forward_results),
     _forward_results,
     per_sample=(0, 7, 8),
 )
 _backward = define(
     "lmn_backward(Tensor? grad_memory, Tensor? grad_hidden, Tensor? grad_last, Tensor hidden, "
-    "Tensor? lengths, Tensor w_mh, Tensor w_hm, Tensor w_mm) -> (Tensor, Tensor, Tensor)",
-    _backward_body,
+    "Tensor? lengths, Tensor w_mh, Tensor w_hm, Tensor w_mm, bool in_bfloat16=False) "
+    "-> (Tensor, Tensor, Tensor)",
+    with_fallback("lmn", _launch_backward, lmn_deltas, _backward_results),
     _backward_results,
     per_sample=(0, 1, 2, 3, 4),
 )

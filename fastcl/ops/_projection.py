@@ -7,12 +7,12 @@ from torch import Tensor
 
 from fastcl._checks import check_tensors, checked_non_negative
 from fastcl._devices import has_float64, sent
-from fastcl._precision import cast, widened
+from fastcl._precision import widened
 from fastcl.ops import _extension
-from fastcl.ops._backend import use_kernel
+from fastcl.ops._backend import use_kernel, with_fallback
 from fastcl.ops._dual import solve_dual
 from fastcl.ops._guard import MakeInput, trial_of
-from fastcl.ops._library import define
+from fastcl.ops._library import are_plain, define, is_eager
 
 # The reference widens this much to float64 at a time: what stays in a CPU's cache, and on an
 # accelerator enough to outweigh the launches.
@@ -20,7 +20,12 @@ _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24
 
 
 def gem_project(
-    grad: Tensor, memory_grads: Tensor, *, margin: float = 0.0, ridge: float = 0.0
+    grad: Tensor,
+    memory_grads: Tensor,
+    *,
+    margin: float = 0.0,
+    ridge: float = 0.0,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns the vector nearest to `grad` that opposes no row of `memory_grads`.
 
@@ -31,24 +36,65 @@ def gem_project(
 
     The defaults give the exact projection, whatever the scale and rank of G. The GEM paper's
     runs use `margin=0.5, ridge=1e-3`. The result is detached, and non-finite if an input is.
+
+    With `out` [P], the result is written there and returned, which saves a fresh vector of P.
+    That may be `grad` itself, but must otherwise share no memory with the inputs.
     """
     check_tensors(("grad", grad, "P"), ("memory_grads", memory_grads, "KP"))
     margin, ridge = checked_non_negative("margin", margin), checked_non_negative("ridge", ridge)
-    inputs = widened(grad.detach()), widened(memory_grads.detach())
-    native = use_kernel("project", grad.device, inputs[0].dtype, memory_grads.shape[0])
+    if out is not None:
+        _check_out(out, grad, memory_grads)
+    vector, rows = widened(grad.detach()), widened(memory_grads.detach())
+    native = use_kernel("project", grad.device, vector.dtype, rows.shape[0])
+
     if not has_float64(grad.device):  # The guarantees rest on sums in float64.
-        on_cpu = gem_project(grad.cpu(), memory_grads.cpu(), margin=margin, ridge=ridge)
-        return on_cpu.to(grad.device)
-    return cast(_project(*inputs, margin, ridge, native), grad.dtype)
+        result = gem_project(vector.cpu(), rows.cpu(), margin=margin, ridge=ridge)
+    elif native and out is not None and _kernel_can_write(out, vector, rows):
+        _project_into(vector, rows, margin, ridge, out)
+        torch.autograd.graph.increment_version(out)  # A graph that has saved it must notice.
+        return out
+    else:
+        result = _project(vector, rows, margin, ridge, native)
+    return result.to(grad) if out is None else out.copy_(result)
+
+
+def _check_out(out: Tensor, grad: Tensor, memory_grads: Tensor) -> None:
+    check_tensors(("grad", grad, "P"), ("out", out, "P"))
+    if out.dtype != grad.dtype:  # Autocast lets the inputs differ, but not this.
+        raise TypeError(f"out must be {grad.dtype} like grad, got {out.dtype}")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out must not require a gradient, since the projection has none")
+    if not (is_eager() and are_plain((out, grad, memory_grads))):
+        return  # Then the result is complete before it is copied there.
+    is_grad = out.data_ptr() == grad.data_ptr() and out.stride() == grad.stride()
+    if not is_grad and _overlap(out, grad):
+        raise ValueError("out must be grad itself or share no memory with it")
+    if _overlap(out, memory_grads) and any(_overlap(out, row) for row in memory_grads):
+        raise ValueError("out must share no memory with memory_grads")
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the ranges of their addresses meet."""
+    (start, end), (other_start, other_end) = _extent(first), _extent(second)
+    return max(start, other_start) < min(end, other_end)
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    elements = last + 1 if tensor.numel() else 0
+    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+
+
+def _kernel_can_write(out: Tensor, grad: Tensor, rows: Tensor) -> bool:
+    is_plain = is_eager() and are_plain((out, grad, rows))
+    return is_plain and out.dtype == grad.dtype and out.is_contiguous()
 
 
 def gram_of(grad: Tensor, rows: Tensor) -> Tensor:
     """The float64 Gram matrix of the rows and, last, the gradient. It adds up over columns."""
     if not len(grad) or not use_kernel("project", grad.device, grad.dtype, len(rows)):
         return _gram_reference(grad, rows)
-    lower = grad.new_zeros(len(rows) + 1, len(rows) + 1, dtype=torch.float64)
-    _launch(grad, rows, 0, 0, None, lower)
-    return lower + lower.tril(-1).T
+    return _gram(grad, rows)
 
 
 def project_by_gram(
@@ -68,12 +114,18 @@ def project_by_gram(
     return result
 
 
-def project_reference(grad: Tensor, rows: Tensor, margin: float, ridge: float) -> Tensor:
+def project_reference(
+    grad: Tensor, rows: Tensor, margin: float, ridge: float, *_: object
+) -> Tensor:
     return project_by_gram(grad, rows, _gram_reference(grad, rows), margin, ridge)
 
 
+def _zero_gram(grad: Tensor, rows: Tensor) -> Tensor:
+    return grad.new_zeros(len(rows) + 1, len(rows) + 1, dtype=torch.float64)
+
+
 def _gram_reference(grad: Tensor, rows: Tensor) -> Tensor:
-    gram = grad.new_zeros(len(rows) + 1, len(rows) + 1, dtype=torch.float64)
+    gram = _zero_gram(grad, rows)
     for columns in _chunks(grad, rows):
         both = torch.cat([rows[:, columns], grad[None, columns]]).double()
         gram += both @ both.T
@@ -94,8 +146,20 @@ def _trial(make: MakeInput) -> list[Tensor]:
 def _project_body(grad: Tensor, rows: Tensor, margin: float, ridge: float, native: bool) -> Tensor:
     if not native:
         return project_reference(grad, rows, margin, ridge)
-    _launch(grad, rows, margin, ridge, result := grad.new_empty(grad.shape), None)
-    return result
+    return _project_into(grad, rows, margin, ridge, grad.new_empty(grad.shape))
+
+
+def _launch_projection(
+    grad: Tensor, rows: Tensor, margin: float, ridge: float, out: Tensor
+) -> Tensor:
+    _launch(grad, rows, margin, ridge, out, None)
+    return out
+
+
+def _launch_gram(grad: Tensor, rows: Tensor) -> Tensor:
+    lower = _zero_gram(grad, rows)
+    _launch(grad, rows, 0, 0, None, lower)
+    return lower + lower.tril(-1).T
 
 
 def _launch(
@@ -115,6 +179,10 @@ def _launch(
     _extension.launch("project", grad, *rows.shape, *rows.stride(), margin, ridge, *arrays)
 
 
+_gram = with_fallback("project", _launch_gram, _gram_reference, _zero_gram)
+_project_into = with_fallback(
+    "project", _launch_projection, project_reference, lambda *arguments: arguments[-1]
+)
 _project = define(
     "project(Tensor grad, Tensor rows, float margin, float ridge, bool native) -> Tensor",
     _project_body,

@@ -13,12 +13,13 @@ from torch.nn.functional import linear
 
 from fastcl._checks import check_same_kind, check_sequences
 from fastcl._precision import HALVES, cast, widened, without_autocast
-from fastcl.ops._backend import outgrows_gpu, use_kernel
+from fastcl.ops._backend import outgrows_gpu, use_kernel, with_fallback
 from fastcl.ops._choice import current_backend
+from fastcl.ops._direct import try_directly
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._guard import MakeInput, trial_of
 from fastcl.ops._lengths import checked_lengths, real_steps
-from fastcl.ops._library import are_plain, define, is_eager
+from fastcl.ops._library import define
 from fastcl.ops._lstm import lstm
 from fastcl.ops._lstm_reference import lstm_reference
 
@@ -28,6 +29,8 @@ def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Te
 
     `weights` holds the three matrices of each autoencoder in turn.
     """
+    if (errors := try_directly("score", x, lengths, weights, is_detached=True)) is not None:
+        return errors
     first = weights[2]
     check_sequences(x, first.shape[1], first)
     sizes, is_mixed = _check_weights(x, weights)
@@ -36,8 +39,6 @@ def score(x: Tensor, weights: list[Tensor], lengths: Tensor | None = None) -> Te
         x, weights = widened(x), [widened(weight) for weight in weights]
     D, H = x.shape[2], max(sizes)
     native = not outgrows_gpu("score", x, D, H) and use_kernel("score", x.device, x.dtype, D, H)
-    if native and is_eager() and are_plain((x, lengths, *weights)):
-        return cast(_by_kernel(x, weights, lengths, sizes), first.dtype)
     with torch.no_grad():
         return cast(_score(x, weights, lengths, native), first.dtype)
 
@@ -47,8 +48,9 @@ def score_in_turn(
 ) -> Tensor:
     """The errors of one autoencoder after another. With `lstm_reference`, this is the reference."""
     autoencoders = zip(weights[::3], weights[1::3], weights[2::3], strict=True)
-    outputs = (reconstruct(x, *own, lengths, run) for own in autoencoders)
-    return torch.stack([mean_squared_error(output, x, lengths) for output in outputs], 1)
+    outputs = (reconstruct(x, *matrices, lengths, run) for matrices in autoencoders)
+    with without_autocast(x.device):  # Errors are compared, so they are always in float32.
+        return torch.stack([mean_squared_error(output, x, lengths) for output in outputs], 1)
 
 
 def reconstruct(
@@ -60,12 +62,12 @@ def reconstruct(
     run: Callable[..., Any] = lstm,
 ) -> Tensor:
     """One autoencoder's version of `x`, of no meaning past each end. Differentiable."""
+    _, state = run(x, encoder, lengths)
+    # The kernel saves time by stopping at each end; the reference would only lose some.
+    ends = None if run is lstm_reference or current_backend() == "torch" else lengths
+    decoded, _ = run(x.new_empty(*x.shape[:2], 0), decoder, ends, state)
+    decoded, readout = widened(decoded), widened(readout)
     with without_autocast(x.device):
-        _, state = run(x, encoder, lengths)
-        # The kernel saves time by stopping at each end; the reference would only lose some.
-        ends = None if run is lstm_reference or current_backend() == "torch" else lengths
-        decoded, _ = run(x.new_empty(*x.shape[:2], 0), decoder, ends, state)
-        readout = cast(readout, decoded.dtype)
         return linear(decoded, readout[:-1].T, readout[-1])
 
 
@@ -112,7 +114,7 @@ def _score_body(x: Tensor, weights: list[Tensor], lengths: Tensor | None, native
     return score_in_turn(x, weights, lengths, lstm if is_wide else lstm_reference)
 
 
-def _by_kernel(
+def _launch(
     x: Tensor, weights: list[Tensor], lengths: Tensor | None, hidden_sizes: list[int]
 ) -> Tensor:
     errors, sizes = _score_result(x, weights), (*x.shape, len(hidden_sizes))
@@ -121,10 +123,15 @@ def _by_kernel(
     return errors
 
 
+def _reference(x: Tensor, weights: list[Tensor], lengths: Tensor | None, *_: object) -> Tensor:
+    return score_in_turn(x, weights, lengths, lstm_reference)
+
+
 def _score_result(x: Tensor, weights: list[Tensor], *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], len(weights) // 3))
+    return x.new_empty(x.shape[0], len(weights) // 3)
 
 
+_by_kernel = with_fallback("score", _launch, _reference, _score_result)
 _score = define(
     "score(Tensor x, Tensor[] weights, Tensor? lengths, bool native) -> Tensor",
     _score_body,

@@ -50,16 +50,12 @@ class Projector:
         self._refresh(model, layout, fill)
 
         grad, rows = layout.current(), self._rows
-        projected = _projected(grad, rows, shards, self.margin, self.ridge)
+        _project(grad, rows, shards, self.margin, self.ridge, out=grad)
         # A scaler has already looked for overflow, so we must neither hide one nor add one.
-        is_assigned = layout.assign(projected, projected.sum().isfinite())
-        if not is_assigned and not shards.any(~grad.isfinite().all()):
-            self._warn_of_overflow()
-            rows[shards.any(~rows.isfinite().all(1))] = 0
-            projected = _projected(grad, rows, shards, self.margin, self.ridge)
-            layout.assign(projected, projected.isfinite().all())
+        if not layout.assign(grad, grad.sum().isfinite()):
+            self._project_on_finite_rows(layout, shards)
         if self.projects_step and not (model.step_follows_gradient or model.is_repeating):
-            del grad, projected
+            del grad
             self._start = layout, layout.weights()
 
     @outside_inference_mode()
@@ -73,10 +69,11 @@ class Projector:
         (layout, descent), self._start = self._start, None
         largest = descent.abs().max() if layout.size else descent.new_zeros(())
         rounding = 4 * torch.finfo(layout.dtype).eps * shards.largest(largest)
-        descent -= layout.weights()
+        weights = layout.weights()
+        descent -= weights
         is_moved = descent != 0
         rows = self._rows.mul_(is_moved) if self.refresh_every == 1 else self._rows * is_moved
-        change = descent.sub_(_projected(descent, rows, shards))
+        change = descent.sub_(_project(descent, rows, shards, out=weights))
         # Plain SGD strays only by its rounding, and an overflow makes the change NaN.
         length = shards.add_up(change.norm().square()).sqrt()
         layout.move_by(change.where(length > rounding, 0))
@@ -121,17 +118,28 @@ class Projector:
                 ranks.add_up(part)
         self._steps += 1
 
+    def _project_on_finite_rows(self, layout: FlatLayout, shards: Ranks) -> None:
+        """For when the projection has overflowed. A gradient that had done so itself is left."""
+        grad, rows = layout.current(), self._rows
+        if shards.any(~grad.isfinite().all()):
+            return
+        self._warn_of_overflow()
+        rows[shards.any(~rows.isfinite().all(1))] = 0
+        _project(grad, rows, shards, self.margin, self.ridge, out=grad)
+        layout.assign(grad, grad.isfinite().all())
+
     def _warn_of_overflow(self) -> None:
         if not self._has_warned:
             self._has_warned = True
             message = "a gradient on the memory is not finite; steps ignore it while it is so"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
 
 
-def _projected(
-    grad: Tensor, rows: Tensor, shards: Ranks, margin: float = 0, ridge: float = 0
+def _project(
+    grad: Tensor, rows: Tensor, shards: Ranks, margin: float = 0, ridge: float = 0, *, out: Tensor
 ) -> Tensor:
     """Each shard has some of the columns. Only their Gram matrix travels."""
     if shards.size == 1:
-        return gem_project(grad, rows, margin=margin, ridge=ridge)
-    return project_by_gram(grad, rows, shards.add_up(gram_of(grad, rows)), margin, ridge)
+        return gem_project(grad, rows, margin=margin, ridge=ridge, out=out)
+    gram = shards.add_up(gram_of(grad, rows))
+    return out.copy_(project_by_gram(grad, rows, gram, margin, ridge))

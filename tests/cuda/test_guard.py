@@ -1,14 +1,15 @@
-from unittest.mock import Mock
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from emulation import SMALL, WITHOUT_KERNEL_IMAGE, emulated, stuck_stamps
+from emulation import HOPPER, SMALL, WITHOUT_KERNEL_IMAGE, emulated, launches_of, stuck_stamps
 from helpers import assert_near
 
 import fastcl
 from fastcl import _installation
 from fastcl.nn import LMN, LSTM, AutoencoderGate, LSTMAutoencoder
-from fastcl.ops import _backend, _extension, _guard, _lmn, gem_project
+from fastcl.ops import _backend, _extension, _guard, _lmn, _lstm, gem_project
 
 X = torch.linspace(-1, 1, 12).view(2, 3, 2)
 
@@ -95,6 +96,37 @@ def test_the_wide_kernel_is_checked_once_at_each_size():
             assert sum(launch.is_cooperative for launch in cuda.take_launches()) == expected
 
 
+@pytest.mark.parametrize("spoilt", [7, -1], ids=["the eighth row", "the row past all tiles"])
+def test_the_check_fills_every_tile_and_more(monkeypatch, spoilt):
+    def forward(x, *others):
+        batches.append(len(x))
+        results = launch(x, *others)
+        if results[0].shape[2] == 124:
+            results[0][spoilt] = 0
+        return results
+
+    batches, launch = [], _lstm._forward
+    monkeypatch.setattr(_lstm, "_forward", forward)
+    with emulated() as cuda:
+        layer = LSTM(2, 124)
+        assert_falls_back(lambda: layer(X)[1], "differs from the PyTorch reference")
+        rows = cuda.float32.choose_lstm(SMALL, 124).rows_at_once
+    assert batches[-1] > rows >= 8
+
+
+@pytest.mark.parametrize("H", [128, 512, 1024])
+def test_its_batch_is_not_spread_thin_on_a_large_gpu(H):
+    """A launch spreads a small batch over idle processors, a row or two to a tile."""
+    with emulated(HOPPER) as cuda:
+        rows = cuda.float32.choose_lstm(HOPPER, H).rows_at_once
+    blocks = []
+    for B in (1, rows + 1):
+        call = partial(LSTM(2, H).requires_grad_(False), torch.zeros(B, 1, 2))
+        with mock.patch.object(_guard, "fault", return_value=""):
+            blocks.append(launches_of(HOPPER, call)[-1].blocks)
+    assert rows + 1 > 8 * (blocks[1] // blocks[0])
+
+
 def test_an_unrelated_error_is_raised_and_not_kept(monkeypatch):
     def failing(*_, **__):
         raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
@@ -115,7 +147,7 @@ def test_an_unrelated_error_is_raised_and_not_kept(monkeypatch):
 def test_a_lost_device_gets_no_promise_of_a_fallback(monkeypatch, earlier, message):
     """It is lost either before the check, or by it."""
     monkeypatch.setattr(
-        _guard, "_use", Mock(side_effect=[*earlier, RuntimeError("illegal access")])
+        _guard, "_use", mock.Mock(side_effect=[*earlier, RuntimeError("illegal access")])
     )
     with emulated(WITHOUT_KERNEL_IMAGE), pytest.raises(RuntimeError, match=message):
         call_of("lmn")()

@@ -11,6 +11,7 @@ from launch_variants import WIDE_COUNTS, check_lmn, check_lstm, check_wide
 from op_cases import (
     assert_lmn_equals_reference,
     assert_lstm_equals_reference,
+    assert_pieces_equal_whole,
     exact_errors,
     flat_lstm,
     make_lmn_inputs,
@@ -140,3 +141,43 @@ def test_modules_compile_whole(device, cell, width, dtype):
     for eager, compiled in zip(*outcomes, strict=True):
         assert eager.dtype == dtype
         assert_near(compiled, eager)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("cell", "width"), [(LMN, 140), (LSTM, 121)])
+def test_autocast_gives_what_weights_of_its_dtype_give(device, cell, width, half):
+    model, x = cell(2, width).to(device), torch.randn(2, 3, 2, device=device)
+    with torch.autocast(device, half):
+        outputs = model(x)[0]
+    actual = [outputs, *torch.autograd.grad(outputs.sum(), [*model.parameters()])]
+    outputs = model.to(half)(x.to(half))[0]
+    expected = [outputs, *torch.autograd.grad(outputs.sum(), [*model.parameters()])]
+    torch.testing.assert_close(actual, [value.float() for value in expected], rtol=0, atol=0)
+
+
+def test_a_stable_memory_stays_so_when_autocast_rounds_it(device):
+    """Rounded, this rotation would get a diagonal of 1, and so a gain above 1."""
+    model = LMN(2, 140, stable_memory=True).to(device)
+    turn = torch.tensor([[0.0, 0.05], [-0.05, 0]]).matrix_exp()
+    model.w_mm.data.copy_(torch.block_diag(*[turn] * 70))
+    with torch.autocast(device, torch.bfloat16), torch.no_grad():
+        model(torch.randn(1, 1, 2, device=device))
+        w_mm = model.weights()[3]
+    assert 0.99 < torch.linalg.matrix_norm(w_mm.bfloat16().double(), 2) <= 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("cell", "width"), [(LMN, 140), (LSTM, 121)])
+def test_pieces_equal_the_whole(device, cell, width, dtype):
+    layer, x = cell(2, width).to(device, dtype), torch.randn(2, 4, 2).to(device, dtype)
+    assert_pieces_equal_whole(layer, x, [1, 3], 1e-4 if dtype == torch.float32 else 3e-2)
+
+
+def test_so_does_a_memory_in_half_precision_that_comes_frame_by_frame(device):
+    layer, x = LMN(2, 140).to(device, torch.bfloat16), torch.zeros(1, 1, 2).bfloat16().to(device)
+    state = torch.full((1, 140), 256.0, device=device)
+    with torch.no_grad():
+        layer.w_hm.zero_(), layer.b_m.fill_(0.25), torch.nn.init.eye_(layer.w_mm)
+        for _ in range(3):
+            state = layer.advance(x, state)[1]
+    assert state.unique().tolist() == [256.75]

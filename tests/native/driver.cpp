@@ -1,15 +1,28 @@
-// Runs every CPU kernel on fixed inputs. Prints the instruction set in use, then every result.
+// Runs every CPU kernel on fixed inputs. Prints the instruction set in use, then for each
+// precision its name and its results.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <deque>
+#include <thread>
 #include <vector>
 
 #include "cpu/dispatch.h"
+#include "cpu/team.h"
 
 namespace {
 
 using namespace fastcl;
+
+constexpr int kThreads = 3;
+
+// Stands in for OpenMP's GOMP_parallel.
+void in_parallel(void (*body)(void*), void* data, unsigned, unsigned) {
+  std::vector<std::thread> threads;
+  for (int i = 1; i < kThreads; ++i) threads.emplace_back(body, data);
+  body(data);
+  for (std::thread& thread : threads) thread.join();
+}
 
 template <class T>
 class Arrays {
@@ -38,16 +51,25 @@ class Arrays {
 };
 
 template <class T>
-void run_all() {
-  constexpr Index B = 9, S = 4, D = 3, H = 21, M = 18, K = 6, P = 17000;
-  const Index lengths[B] = {4, 1, 3, 4, 2, 4, 4, 4, 3};
+void run_recurrences(Arrays<T>& a, Index B, Index S, Index H, bool in_bfloat16) {
+  const Index D = 3, M = H - 3;
+  const Index lengths[] = {S, S / 2 + 1, 1, S, 2, S, S, S, 3};
+  const double scale = 1 / std::sqrt(H);
   const cpu::Kernels<T> kernels = cpu::active_kernels<T>();
-  Arrays<T> a;
   const T* x = a.input(B * S * D);
   const Strided<T> incoming{a.input(B * S * H), S * H, H, 1};
 
-  const LmnProblem<T> lmn{
-      B, S, H, M, lengths, a.input(H * M, .2), a.input(M * H, .2), a.input(M * M, .2)};
+  const LmnProblem<T> lmn{B,
+                          S,
+                          H,
+                          M,
+                          lengths,
+                          a.input(H * M, scale),
+                          a.input(M * H, scale),
+                          a.input(M * M, scale / 2),
+                          nullptr,
+                          nullptr,
+                          in_bfloat16};
   const LmnForward<T> forward{lmn,
                               {x, D},
                               a.input(H * D),
@@ -57,7 +79,7 @@ void run_all() {
                               a.output(B * S * H),
                               a.output(B * S * M),
                               a.output(B * M)};
-  kernels.lmn_forward(forward, 1);
+  kernels.lmn_forward(forward, kThreads);
   const LmnBackward<T> backward{lmn,
                                 forward.hidden,
                                 incoming,
@@ -66,14 +88,15 @@ void run_all() {
                                 a.output(B * S * H),
                                 a.output(B * S * M),
                                 a.output(B * M)};
-  kernels.lmn_backward(backward, 1);
+  kernels.lmn_backward(backward, kThreads);
   const Factor<T> current{x, D, false, nullptr, a.output(D * H), 1, D};
   const Factor<T> previous{forward.memory, M, true, forward.m0, a.output(M * H), H, 1};
   kernels.weight_gradients(
-      {B, S, H, lengths, backward.delta_hidden, {current, previous}, a.output(H)}, 1);
+      {B, S, H, lengths, backward.delta_hidden, {current, previous}, a.output(H), in_bfloat16},
+      kThreads);
 
-  const LstmProblem<T> lstm{B, S, H, lengths, a.input(B * H)};
-  const T* weight = a.input((D + H + 1) * 4 * H, .3);
+  const LstmProblem<T> lstm{B, S, H, lengths, a.input(B * H), nullptr, in_bfloat16};
+  const T* weight = a.input((D + H + 1) * 4 * H, scale);
   const LstmForward<T> cell{lstm,
                             {x, D},
                             weight,
@@ -83,13 +106,26 @@ void run_all() {
                             a.output(B * H),
                             a.output(B * S * 4 * H),
                             a.output(B * S * H)};
-  kernels.lstm_forward(cell, 1);
+  kernels.lstm_forward(cell, kThreads);
   kernels.lstm_backward({lstm, weight + D * 4 * H, cell.gates, cell.cells, incoming, a.input(B * H),
                          a.input(B * H), a.output(B * S * 4 * H), a.output(B * H), a.output(B * H)},
-                        1);
+                        kThreads);
 
-  const Autoencoder<T> autoencoder{weight, a.input((H + 1) * 4 * H, .3), a.input((H + 1) * D), H};
-  kernels.score({B, S, D, 1, lengths, x, &autoencoder, a.output(B)}, 1);
+  const Autoencoder<T> autoencoder{weight, a.input((H + 1) * 4 * H, scale), a.input((H + 1) * D),
+                                   H};
+  kernels.score({B, S, D, 1, lengths, x, &autoencoder, a.output(B)}, kThreads);
+}
+
+template <class T>
+void run_all() {
+  constexpr Index B = 9, S = 4, D = 3, H = 21, M = 18, K = 6, P = 17000;
+  const Index lengths[B] = {4, 1, 3, 4, 2, 4, 4, 4, 3};
+  const cpu::Kernels<T> kernels = cpu::active_kernels<T>();
+  Arrays<T> a;
+  run_recurrences(a, B, S, H, false);
+  run_recurrences(a, 1, 1, 139, false);   // The weights are read in place.
+  run_recurrences(a, 2, 40, 139, false);  // The threads share each step.
+  const T* x = a.input(B * S * D);
 
   const Index dilations[] = {1, 2}, windows[] = {3, 1}, filters = 2 * kGroup;
   kernels.pool_convolutions({B, S, D, filters, lengths, dilations, windows, x,
@@ -116,7 +152,7 @@ void run_all() {
                a.output(B * S * H),
                nullptr};
     kernels.kaf(kaf, 1);
-    kaf.incoming = incoming.data, kaf.result = a.output(B * S * H),
+    kaf.incoming = a.input(B * S * H), kaf.result = a.output(B * S * H),
     kaf.grad_alpha = a.output(S * 20);
     kernels.kaf(kaf, 1);
   }
@@ -130,7 +166,7 @@ void run_all() {
   const T* rows = a.input(K * P);
   std::vector<T> grad(P);
   for (Index i = 0; i < P; ++i) grad[i] = T(0.5) - rows[i] - rows[4 * P + i];
-  kernels.project({K, P, grad.data(), rows, P, 1, 0, 0, a.output(P), nullptr}, 1);
+  kernels.project({K, P, grad.data(), rows, P, 1, 0, 0, a.output(P), nullptr}, kThreads);
   a.print();
 }
 
@@ -138,6 +174,13 @@ void run_all() {
 
 int main() {
   std::puts(cpu::instruction_set().c_str());
+  cpu::use_openmp(reinterpret_cast<std::uintptr_t>(in_parallel));
+  std::puts("float32");
   run_all<float>();
+  std::puts("float64");
   run_all<double>();
+  std::puts("bfloat16");
+  Arrays<float> rounded;
+  run_recurrences(rounded, 9, 4, 139, true);
+  rounded.print();
 }

@@ -20,6 +20,8 @@ cpu.float32.project(1, 1, 2, 2, 1, 0, 0, *(a.buffer_info()[0] for a in (grad, ro
 print(cpu.instruction_set(), result.tolist())
 """
 
+TOLERANCES = {"float32": 2e-5, "float64": 1e-12, "bfloat16": 1e-2}
+
 pytestmark = [
     pytest.mark.deep,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="starts from x86-64"),
@@ -35,9 +37,17 @@ def driver(name, *options):
 
 
 def results(*command):
-    """The instruction set that the driver chose, and its arrays."""
+    """The instruction set that the driver chose, and its arrays, each with its tolerance."""
     name, *lines = subprocess.check_output(command, text=True, timeout=300).splitlines()
-    return name, [torch.tensor([*map(float, line.split())], dtype=torch.float64) for line in lines]
+    arrays = []
+    for line in lines:
+        if line in TOLERANCES:
+            tolerance = TOLERANCES[line]
+        else:
+            arrays.append(
+                (torch.tensor([*map(float, line.split())], dtype=torch.float64), tolerance)
+            )
+    return name, arrays
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +57,10 @@ def host():
 
 
 def assert_agree(actual, expected):
-    assert len(actual) == len(expected) == 60
-    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+    assert len(actual) == len(expected) == 2 * (3 * 18 + 12) + 18
+    for (ours, tolerance), (theirs, _) in zip(actual, expected, strict=True):
         assert theirs.abs().max() > 0.01
-        assert_near(ours, theirs, 2e-5 if index < len(actual) / 2 else 1e-12)
+        assert_near(ours, theirs, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -90,3 +100,18 @@ def test_aarch64(host):
     name, arrays = results(require("qemu-aarch64"), program)
     assert name == "generic"
     assert_agree(arrays, results(host)[1])
+
+
+def test_the_tiles_of_avx512(host):
+    """Built on generic vectors of that width, they run on any processor, with bfloat16 emulated."""
+    compiler = f"-DCMAKE_CXX_COMPILER={require('clang++')}"
+    program = driver("wide-vectors", compiler, "-DFASTCL_ONLY_GENERIC=64", "-DCMAKE_CXX_FLAGS=-w")
+    assert_agree(results(program)[1], results(host)[1])
+
+
+def test_threads_that_share_a_step_do_not_race(host):
+    options = f"-DCMAKE_CXX_COMPILER={require('g++')}", "-DFASTCL_ONLY_GENERIC=16"
+    flags = "-DCMAKE_CXX_FLAGS=-fsanitize=thread", "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1"
+    # The sanitizer's fixed address ranges clash with the widest address randomisation.
+    program = "setarch", platform.machine(), "-R", driver("threads", *options, *flags)
+    assert_agree(results(*program)[1], results(host)[1])

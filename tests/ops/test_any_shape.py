@@ -4,15 +4,25 @@ tests/native runs this file again under AddressSanitizer and UBSan.
 """
 
 import contextlib
+from functools import partial
 
 import op_cases
 import pytest
 import torch
-from helpers import assert_near, instruction_set, instruction_sets, padded, strided
+from helpers import (
+    TOLERANCE,
+    assert_near,
+    bfloat16_products,
+    instruction_set,
+    instruction_sets,
+    padded,
+    strided,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastcl
+from fastcl.nn import LMN, LSTM
 from fastcl.ops import gem_project, lmn
 from fastcl.ops._contests import LEVELS, RIVALS, pool_contests
 from fastcl.ops._convolution import TAPS, pool_convolutions
@@ -44,6 +54,12 @@ def running_on(machine):
         torch.set_num_threads(before)
 
 
+def recurrences(B, T, D, H, dtype):
+    """The inputs of each, and its comparison with float64."""
+    yield op_cases.make_lstm_inputs(B, T, D, H, dtype), op_cases.assert_lstm_equals_reference
+    yield op_cases.make_lmn_inputs(B, T, D, H, H + 1, dtype), op_cases.assert_lmn_equals_reference
+
+
 def with_lengths(x, is_ragged):
     lengths = torch.randint(1, x.shape[1] + 1, (len(x),))
     return (padded(x, lengths), lengths) if is_ragged else (x, None)
@@ -68,6 +84,43 @@ def test_lstm(B, T, D, H, dtype, is_ragged, layout, machine):
         inputs = op_cases.make_lstm_inputs(B, T, D, H, dtype)
         inputs["x"], lengths = with_lengths(inputs["x"], is_ragged)
         op_cases.assert_lstm_equals_reference(inputs, lengths, layout)
+
+
+@SEEDED
+@given(st.integers(1, 3), st.integers(1, 110), widths, widths, st.booleans(), machines)
+def test_few_rows_over_many_steps(B, T, D, H, is_ragged, machine):
+    with running_on(machine):
+        for inputs, assert_equal in recurrences(B, T, D, H, torch.float64):
+            inputs["x"], lengths = with_lengths(inputs["x"], is_ragged)
+            assert_equal(inputs, lengths)
+
+
+@SEEDED
+@given(batches, steps, widths, widths, st.booleans(), layouts, machines)
+def test_products_in_bfloat16(B, T, D, H, is_ragged, layout, machine):
+    with running_on(machine), bfloat16_products():
+        for inputs, assert_equal in recurrences(B, T, D + 7, H + 7, torch.float32):
+            inputs["x"], lengths = with_lengths(inputs["x"], is_ragged)
+            assert_equal(inputs, lengths, layout, tolerance=TOLERANCE[torch.bfloat16])
+
+
+@SEEDED
+@given(
+    st.sampled_from([LSTM, LMN, partial(LMN, stable_memory=True)]),
+    st.integers(1, 9),
+    st.lists(st.just(1) | st.integers(1, 60), min_size=1, max_size=5),
+    widths,
+    widths,
+    st.sampled_from(["native", "torch"]),
+    machines,
+)
+def test_any_cut_of_a_sequence_gives_the_whole(cell, B, sizes, D, H, backend, machine):
+    with running_on(machine), fastcl.backend(backend):
+        x = torch.randn(B, sum(sizes), D, dtype=torch.float64)
+        layer = cell(D, H).double()
+        for parameter in layer.parameters():  # At its start, some gradients cancel to nothing.
+            parameter.data *= 0.9
+        op_cases.assert_pieces_equal_whole(layer, x, sizes, 1e-9)
 
 
 @SEEDED
@@ -102,6 +155,9 @@ def test_projection(K, P, margin, dtype, layout, machine):
     with running_on(machine):
         grad, rows = torch.randn(P, dtype=dtype), torch.randn(K, P, dtype=dtype)
         actual = gem_project(layout(grad), layout(rows), margin=margin)
+        in_place = grad.clone()
+        gem_project(in_place, layout(rows), margin=margin, out=in_place)
+        assert torch.equal(in_place, actual)
         with fastcl.backend("torch"):
             expected = gem_project(grad, rows, margin=margin)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)

@@ -5,7 +5,7 @@ import torch
 from helpers import instruction_set, run_python
 
 import fastcl
-from fastcl.ops import _backend, _crossover, _extension
+from fastcl.ops import _backend, _crossover, _extension, _scoring
 from fastcl.ops._choice import current_backend
 
 
@@ -13,6 +13,7 @@ from fastcl.ops._choice import current_backend
 def launches(monkeypatch):
     """The names of the kernels that run."""
     names, kernels = [], _extension.module.cpu.float32
+    monkeypatch.setattr(_scoring, "try_directly", lambda *_, **__: None)
 
     def recording(name, kernel):
         return lambda *arguments: (names.append(name), kernel(*arguments))
@@ -86,36 +87,13 @@ def test_import_needs_no_extra():
     assert run_python(code).stdout == "set()\n"
 
 
-@pytest.mark.parametrize(
-    ("cell", "T", "B", "H", "is_training", "takes_kernel"),
-    [
-        (fastcl.nn.LMN, 2, 1, 64, True, True),
-        (fastcl.nn.LMN, 2, 1, 256, True, False),
-        (fastcl.nn.LMN, 16, 1, 512, True, True),
-        (fastcl.nn.LMN, 16, 1, 512, False, False),
-        (fastcl.nn.LMN, 4, 32, 512, False, True),
-        (fastcl.nn.LSTM, 2, 1, 512, True, True),
-        (fastcl.nn.LSTM, 32, 1, 512, True, False),
-    ],
-)
-def test_auto_leaves_a_kernel_that_would_lose(
-    monkeypatch, cell, T, B, H, is_training, takes_kernel
-):
-    monkeypatch.setattr(_crossover, "_MOST_WEIGHTS", 2**30)
-    launched, find = [], _extension._function
-    monkeypatch.setattr(_extension, "_function", lambda *a: launched.append(a) or find(*a))
-    model, x = cell(2, H).requires_grad_(is_training), torch.randn(B, T, 2)
-    for name, expected in (("auto", takes_kernel), ("native", True)):
-        launched.clear()
-        with fastcl.backend(name):
-            model(x)
-        assert bool(launched) == expected
-
-
 def test_narrow_kernels_leave_wide_layers_to_the_reference(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     with instruction_set("generic"):
-        monkeypatch.setattr(_crossover, "_MOST_WEIGHTS", _crossover._most_weights())
-    x = torch.empty(64, 50, 1)
-    assert [_crossover.lmn_is_faster(x, H, H, True) for H in (128, 256)] == [True, False]
-    assert [_crossover.lstm_is_faster(x, H) for H in (128, 256)] == [True, False]
+        monkeypatch.setattr(_crossover, "is_held_back", _crossover._is_held_back())
+    for cell in (fastcl.nn.LMN, fastcl.nn.LSTM):
+        for name, H, expected in (("auto", 128, 1), ("auto", 256, 0), ("native", 256, 1)):
+            before = _extension.launch_count
+            with fastcl.backend(name), torch.no_grad():
+                cell(2, H)(torch.randn(2, 3, 2))
+            assert _extension.launch_count - before == expected

@@ -8,7 +8,7 @@ from op_cases import assert_lmn_equals_reference, make_lmn_inputs, results_and_g
 import fastcl
 from fastcl.ops import _lengths, lmn
 
-# Vectors have 2 to 16 lanes, panels 4 vectors, lone rows 12; tiles have 2, 3 or 6 rows; groups 48.
+# Vectors have 2 to 16 lanes, panels 2 or 4 vectors, lone rows 12; tiles 2 or 6 rows; groups 66.
 SHAPES = [
     (1, 1, 1, 1, 1),
     (2, 3, 3, 7, 9),

@@ -132,7 +132,7 @@ def test_opposite_rows_count_as_dependent_only_below_the_limit(implementation, a
     assert z.tolist() == pytest.approx([0, middle, 1], abs=1e-3)
 
 
-# Chunks have 256 columns, and Gram tiles 3 of the K + 1 rows.
+# Chunks have 128 columns, and Gram tiles 3 or 4 of the K + 1 rows.
 @pytest.mark.parametrize(
     ("K", "P"), [(1, 2), (1, 255), (2, 256), (3, 257), (4, 513), (9, 70_001), (33, 1031)]
 )
@@ -193,6 +193,70 @@ def test_no_violation_returns_a_detached_copy(implementation, dtype, K):
     assert torch.equal(z, grad)
     assert not z.requires_grad
     assert z.data_ptr() != grad.data_ptr()
+
+
+@pytest.mark.parametrize("P", [70, 20_001])
+@pytest.mark.parametrize("sign", [1, -1], ids=["none violated", "all violated"])
+def test_out_gets_the_same_bits(implementation, dtype, P, sign):
+    stacked = torch.randn(4, P, dtype=dtype, device=implementation)
+    grad, rows = stacked[3], stacked[:3]
+    grad += sign * rows.sum(0)
+    expected = gem_project(grad, rows, margin=0.5)
+    for out in (torch.empty_like(grad), strided(grad), grad):
+        assert gem_project(grad, rows, margin=0.5, out=out) is out
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("arrange", [strided, torch.Tensor.bfloat16, torch.nn.Parameter])
+def test_any_grad_can_be_its_own_out(backend, arrange):
+    grad = arrange(torch.tensor([-1.0, 1, 2], device=backend))
+    with torch.no_grad():
+        gem_project(grad, torch.eye(3).to(grad), out=grad)
+    assert grad.tolist() == [0, 1, 2]
+
+
+def test_out_may_lie_between_the_rows(backend):
+    stacked = torch.tensor([[1.0, 0], [-1, -1], [0, 1]], device=backend)
+    gem_project(stacked[1], stacked[::2], out=stacked[1])
+    assert stacked.tolist() == [[1, 0], [0, 0], [0, 1]]
+
+
+def test_a_graph_notices_that_out_was_overwritten(backend):
+    weight, grad = torch.ones(2, 2, device=backend)
+    loss = (weight.clone().requires_grad_() * grad).sum()
+    gem_project(grad, -torch.eye(2, device=backend), out=grad)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_out_in_inference_mode_and_compiled(backend):
+    def in_place(grad):
+        return gem_project(grad, torch.eye(2, device=backend), out=grad)
+
+    compiled = torch.compile(in_place, fullgraph=True, backend="aot_eager")
+    for run, mode in ((in_place, torch.inference_mode), (compiled, torch.no_grad)):
+        with mode():
+            grad = torch.tensor([-1.0, 1], device=backend)
+            run(grad)
+        assert grad.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("out_of", "error", "message"),
+    [
+        (lambda memory: memory[1:4], ValueError, "out must be grad itself or share no memory"),
+        (lambda memory: memory[7:10], ValueError, "out must share no memory with memory_grads"),
+        (lambda _: torch.zeros(4), ValueError, "out must have shape .* P = 3"),
+        (lambda _: torch.zeros(3).double(), TypeError, "out must be torch.float32"),
+        (lambda _: torch.zeros(3, requires_grad=True), ValueError, "out must not require"),
+        (lambda _: [0, 0, 0], TypeError, "out must be a tensor"),
+    ],
+)
+def test_a_bad_out_is_named_and_nothing_is_written(out_of, error, message):
+    memory = torch.arange(-3.0, 9)
+    with pytest.raises(error, match=message):
+        gem_project(memory[:3], memory[6:].view(2, 3), out=out_of(memory))
+    assert memory.tolist() == [*range(-3, 9)]
 
 
 def test_no_parameters(implementation):

@@ -51,7 +51,7 @@ Choice Wide<Problem>::choose(const Limits& limits, Index size, Index width) {
       plan_wide<Problem>(typename Pass<Problem>::Tiles{}, limits, size, width).layout;
   if (layout.most_groups == 0) return {};
   const Index bytes = layout.workspace_size(layout.most_groups) * Index{sizeof(uint4)};
-  return {Kernel::kWide, layout.width, bytes};
+  return {Kernel::kWide, layout.width, bytes, Index{kRows} * layout.most_groups};
 }
 
 template <class Problem>

@@ -58,7 +58,7 @@ struct Pass<LmnForward<T>> : LmnPass<T> {
     bias = widened(this->weights[Base::state_size(p)]);
     const float poison = row.is_clamped ? NAN : 0;
     if (is_hidden) return activate(0, poison + widened(values(0, u)));
-    return memory = poison + widened(row.read(p.m0, width, u));
+    return memory = poison + row.read(p.m0, width, u);
   }
 
   template <class Read>
@@ -110,7 +110,7 @@ struct Pass<LmnBackward<T>> : LmnPass<T> {
 
   __device__ float start() {
     if (is_hidden) return 0;
-    memory = widened(row.read(p.grad_last, width, u)) + widened(incoming(0, u));
+    memory = row.read(p.grad_last, width, u) + widened(incoming(0, u));
     store(deltas(0, u), memory);
     return memory;
   }

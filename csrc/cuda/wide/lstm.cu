@@ -26,8 +26,8 @@ struct Pass<LstmForward<T>> : LstmPass<T> {
   __device__ Pass(const LstmForward<T>& p, const Row& row, int unit) : p(p), row(row), u(unit) {}
 
   __device__ float start() {
-    c = row.is_clamped ? NAN : widened(row.read(p.c0, H, u));
-    return widened(row.read(p.h0, H, u));
+    c = row.is_clamped ? NAN : row.read(p.c0, H, u);
+    return row.read(p.h0, H, u);
   }
 
   template <class Read>
@@ -82,19 +82,21 @@ struct Pass<LstmBackward<T>> : LstmPass<T> {
   __device__ Pass(const LstmBackward<T>& p, const Row& row, int unit) : p(p), row(row), u(unit) {}
 
   __device__ float start() {
-    grad_c = widened(row.read(p.grad_last_c, H, u));
-    return widened(row.read(p.grad_last_h, H, u));
+    grad_c = row.read(p.grad_last_c, H, u);
+    return row.read(p.grad_last_h, H, u);
   }
+
+  // Of the sequence. Steps count back from its end.
+  __device__ bool is_first(int step) const { return step + 1 == row.length; }
 
   template <class Read>
   __device__ Inputs inputs(int step, const Read& read) const {
     const T* gates = &row.backwards(p.gates, 4 * H)(step, u);
     const T* cell = &row.backwards(p.cells, H)(step, u);
-    const bool is_first = step + 1 == row.length;
     return {{read(gates, true), read(gates + H, true), read(gates + 2 * H, true),
              read(gates + 3 * H, true)},
             read(cell, true),
-            read(is_first ? p.c0 + row.at(H, u) : cell - H, !is_first || p.c0),
+            read(cell - H, !is_first(step)),
             read(row.backwards(p.grad_outputs).address(step, u), p.grad_outputs.data)};
   }
 
@@ -102,7 +104,7 @@ struct Pass<LstmBackward<T>> : LstmPass<T> {
     const Saved<float> saved{
         {widened(in.gates[0]), widened(in.gates[1]), widened(in.gates[2]), widened(in.gates[3])},
         widened(in.cell),
-        widened(in.cell_before),
+        is_first(step) ? row.read(p.c0, H, u) : widened(in.cell_before),
         widened(in.grad_output)};
     const Quad<float> deltas = saved.deltas(later, grad_c);
     T* kept = &row.backwards(p.delta, 4 * H)(step, u);

@@ -68,6 +68,7 @@ struct Forced {
 template <class T, class Run = Chosen>
 void run_lmn(Index B, Index H, Index M, Run run = {}) {
   Arrays<T> make;
+  Arrays<Carried<T>> make_state;
   const std::vector<Index> lengths = lengths_for(B);
   const LmnProblem<T> problem{B,           kSteps,         H,
                               M,           lengths.data(), make(H * M),
@@ -81,29 +82,30 @@ void run_lmn(Index B, Index H, Index M, Run run = {}) {
                     nullptr,
                     nullptr,
                     make(M),
-                    make(B * M),
+                    make_state(B * M),
                     steps_of(H),
                     steps_of(M),
-                    make(B * M)},
+                    make_state(B * M)},
       H + M);
-  run(LmnBackward<T>{problem, steps_of(H), gradient(M), gradient(H), make(B * M), steps_of(H),
-                     steps_of(M), make(B * M)},
+  run(LmnBackward<T>{problem, steps_of(H), gradient(M), gradient(H), make_state(B * M), steps_of(H),
+                     steps_of(M), make_state(B * M)},
       H + M);
 }
 
 template <class T, class Run = Chosen>
 void run_lstm(Index B, Index H, Run run = {}) {
   Arrays<T> make;
+  Arrays<Carried<T>> make_state;
   const std::vector<Index> lengths = lengths_for(B);
-  const LstmProblem<T> problem{B, kSteps, H, lengths.data(), make(B * H)};
+  const LstmProblem<T> problem{B, kSteps, H, lengths.data(), make_state(B * H)};
   const auto steps_of = [&](Index width) { return make(B * kSteps * width); };
   run(LstmForward<T>{problem,
                      {nullptr, 2},
                      make((H + 3) * 4 * H),
-                     make(B * H),
+                     make_state(B * H),
                      steps_of(H),
-                     make(B * H),
-                     make(B * H),
+                     make_state(B * H),
+                     make_state(B * H),
                      steps_of(4 * H),
                      steps_of(H)},
       H);
@@ -112,11 +114,11 @@ void run_lstm(Index B, Index H, Run run = {}) {
                       steps_of(4 * H),
                       steps_of(H),
                       {steps_of(H), kSteps * H, H, 1},
-                      make(B * H),
-                      make(B * H),
+                      make_state(B * H),
+                      make_state(B * H),
                       steps_of(4 * H),
-                      make(B * H),
-                      make(B * H)},
+                      make_state(B * H),
+                      make_state(B * H)},
       H);
 }
 
