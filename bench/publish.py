@@ -18,7 +18,11 @@ START, END = "<!-- bench/publish.py writes from here -->", "<!-- to here -->"
 
 def draw(rows, path):
     """One bar per case, against its fastest rival."""
-    rivals = [row for row in rows if not re.search("limit|plain step|capacity", row["baseline"])]
+    rivals = [
+        row
+        for row in rows
+        if not re.search("limit|peak|float32|plain step|capacity", row["baseline"])
+    ]
     closest = {}
     for row in rivals:
         key = row["work"], row["shape"]

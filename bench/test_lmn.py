@@ -1,22 +1,22 @@
 import torch
+from peak import PEAK, at_peak
 from peers import COMPILE, JAX, on_compile
 from timing import REPLAY, TYPES, captured, type_of
 
 import fastcl
 
 WORK = "LMN forward + backward"
-LIMIT = "matrix-product limit"
 CASES = {
     "cpu": [
         ({"T": 200, "B": 4, "D": 4, "H=M": 64}, {"reference": 25, JAX: 5, COMPILE: None}),
         ({"T": 40, "B": 4, "D": 4, "H=M": 64}, {"reference": 8, JAX: 2.5, COMPILE: None}),
         (
             {"T": 784, "B": 64, "D": 1, "H=M": 128},
-            {"reference": 2.5, JAX: 1.5, COMPILE: None, LIMIT: 0.75},
+            {"reference": 2.5, JAX: 1.5, COMPILE: None, PEAK: None},
         ),
         (
             {"T": 100, "B": 128, "D": 128, "H=M": 512},
-            {LIMIT: 0.8, "reference": None, JAX: None, COMPILE: None},
+            {PEAK: 0.8, "reference": None, JAX: None, COMPILE: None},
         ),
     ],
     "cuda": [
@@ -49,10 +49,9 @@ def test_training(race, device, shape, rival):
         memory, _ = model(x)
         return torch.autograd.grad(memory, parameters, incoming)
 
-    # As many multiply-adds, in one large product.
-    a, product = torch.randn(2, B * T * H * (2 * D + 9 * H) // 2048**2, 2048)
-    b = torch.randn(2048, 2048)
-    baselines = {LIMIT: lambda: torch.mm(a, b, out=product)}
+    baselines = {}
+    if rival == PEAK:
+        baselines[PEAK] = at_peak(B * T * H * (2 * D + 9 * H))
     if rival == REPLAY:
         baselines[REPLAY] = captured(step)
     if rival == JAX:

@@ -1,4 +1,5 @@
 import torch
+from peak import PEAK, at_peak
 from timing import REPLAY, TYPES, captured, type_of
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
@@ -12,7 +13,7 @@ CASES = {
         ({"T": 80, "shortest": 20, "B": 32, "D": 4, "H": 40}, {PACKED: None, "reference": None}),
         ({"T": 40, "B": 4, "D": 4, "H": 64}, {DENSE: None}),
         ({"T": 10, "B": 64, "D": 128, "H": 200}, {DENSE: None}),
-        ({"T": 50, "B": 128, "D": 128, "H": 512}, {DENSE: None}),
+        ({"T": 50, "B": 128, "D": 128, "H": 512}, {DENSE: None, PEAK: 0.8}),
     ],
     "cuda": [
         ({"T": 40, "B": 32, "D": 4, "H": 40}, {DENSE: None}),
@@ -41,6 +42,8 @@ def test_training(race, device, shape, rival):
         return torch.autograd.grad(ours(x, lengths)[0], ours.weight, incoming)
 
     baselines = {DENSE: lambda: torch.autograd.grad(theirs(x)[0], parameters, incoming)}
+    if rival == PEAK:
+        baselines[PEAK] = at_peak(B * T * 4 * H * (2 * D + 3 * H))
     if rival == REPLAY:
         baselines[REPLAY] = captured(step)
     if lengths is not None:

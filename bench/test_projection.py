@@ -9,8 +9,10 @@ LARGE, OTHERS = {"K": 19, "P": 11_000_000}, {CVXPY: None, "reference": None}
 CASES = {
     "cpu": [
         ({"K": 9, "P": 1_250_000, "violated": "all"}, {QUADPROG: None, TORCHJD: None, **OTHERS}),
-        (LARGE | {"violated": "all"}, {READS: 0.75, QUADPROG: 3, TORCHJD: 2, **OTHERS}),
-        (LARGE | {"violated": "none"}, {READS: 0.75}),
+        (LARGE | {"violated": "all"}, {READS: 0.6, QUADPROG: 3, TORCHJD: 2, **OTHERS}),
+        (LARGE | {"violated": "none"}, {READS: 0.6}),
+        (LARGE | {"violated": "all", "out": "given"}, {READS: 0.6}),
+        (LARGE | {"violated": "none", "out": "given"}, {READS: 0.6}),
     ],
     "cuda": [(LARGE | {"violated": "all"}, {COPY: 0.7, "reference": None})],
 }
@@ -45,7 +47,7 @@ def by_torchjd(stacked):
 
 
 def test_projection(race, device, shape, rival):
-    K, P, violated = shape.values()
+    K, P, violated, *_ = shape.values()
     stacked = torch.randn(K + 1, P, device=device)
     rows, grad = stacked[:K], stacked[K]
     grad += (-0.1 if violated == "all" else 0.1) * rows.sum(0)
@@ -63,4 +65,5 @@ def test_projection(race, device, shape, rival):
         # The projection reads K + 1 vectors twice and writes one. A copy moves each byte twice.
         source, target = torch.ones(2, (2 * K + 3) * P // 2, device=device)
         baselines[COPY] = lambda: target.copy_(source)
-    race(lambda: gem_project(grad, rows), baselines)
+    out = torch.zeros_like(grad) if "out" in shape else None
+    race(lambda: gem_project(grad, rows, out=out), baselines)

@@ -1,14 +1,15 @@
 import torch
-from peers import COMPILE, JAX, on_compile
+from peers import COMPILE, JAX, ONNX, on_compile
 from torch import nn
 
 from fastcl.nn import AutoencoderGate, LSTMAutoencoder
 
 WORK, LOOP = "Scoring", "nn.LSTM loop"
-OTHERS = {COMPILE: None, "reference": None}
+OTHERS = {ONNX: 1, COMPILE: None, "reference": None}
 CASES = {
     "cpu": [
         ({"N": 5, "T": 40, "B": 1, "D": 4, "H": 40}, {LOOP: 40, JAX: 3, **OTHERS}),
+        ({"N": 3, "T": 30, "B": 1, "D": 128, "H": 200}, {LOOP: None, ONNX: 1}),
         ({"N": 32, "T": 40, "B": 32, "D": 4, "H": 40}, {LOOP: 4, JAX: None, **OTHERS, COMPILE: 4}),
         ({"N": 4, "T": 10, "B": 64, "D": 128, "H": 200}, {LOOP: 1.3, JAX: None, **OTHERS}),
     ],
@@ -51,6 +52,11 @@ def test_errors(race, device, shape, rival):
 
         baselines[JAX] = on_jax.scoring(stacked, x)
         results.append(on_jax.as_tensor(baselines[JAX]()))
+    if rival == ONNX:
+        from peers import on_onnx
+
+        baselines[ONNX] = on_onnx.scoring(gate.autoencoders, x)
+        results.append(torch.from_numpy(baselines[ONNX]()[0]))
     if rival == COMPILE:
         baselines[COMPILE] = on_compile.scoring(stacked, x)
         results.append(baselines[COMPILE]())

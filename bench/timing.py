@@ -14,15 +14,25 @@ REPLAY = "reference, graph replay"
 TYPES = "float32", "bfloat16", "float16"
 ROUNDS = 9
 _SECONDS_PER_TURN = 0.06
-_REST = 0.02  # Lets the last rival's threads stop spinning.
+_PAUSE, _MOST_PAUSES = 0.01, 100
+
+
+def rest():
+    """Waits until the last rival's threads have stopped spinning, which some do for a long time."""
+    for _ in range(_MOST_PAUSES):
+        start = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - start < _PAUSE / 10:
+            return
+    raise RuntimeError("some thread of this process never rests, and would disturb the timing")
 
 
 def turn(call):
     """The median time of `call`, after one run that warms the caches and the threads."""
-    time.sleep(_REST)
+    rest()
     call()
-    times = []
-    while sum(times) < _SECONDS_PER_TURN:
+    times, end = [], time.perf_counter() + _SECONDS_PER_TURN
+    while not times or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

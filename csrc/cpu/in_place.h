@@ -24,7 +24,6 @@ __attribute__((noinline)) Index multiply_band(const PlainProduct<T> p, Index col
     load_tile(sums, p.start.from_column(column));
     const T* weights = p.weights.data + column;
     for (Index k = 0; k < p.depth; ++k, weights += p.weights.stride) {
-      if (R > 1) prefetch(weights + 2 * V * kLanes<T>, V * kLanes<T>);
       const auto weight = [&](int v) {
         return V == 1 ? load_part(weights, 0, width - column) : load(weights + v * kLanes<T>);
       };
@@ -76,7 +75,7 @@ void multiply_by_rows(const PlainProduct<T>& p, Index rows, Span columns) {
 // A tile of dot products is one square of transpose.h wide, and so never passes a vector's end.
 template <class T>
 constexpr int kDots = 16 / sizeof(T);
-constexpr int kDotRows = kRegisters == 32 ? 6 : kVectorBytes == 32 ? 3 : 2;
+constexpr int kDotRows = kRegisters == 32 ? 4 : kVectorBytes == 32 ? 3 : 2;
 
 // target[i] = start[i] + the sum of the lanes of sums[i]
 template <class T>

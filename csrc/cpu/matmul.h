@@ -63,12 +63,11 @@ class RowTiles {
   const Index least_, taller_;
 };
 
-// sums[r][v] += factor(r) * weight(v). It holds the shorter side in registers while the other
-// passes.
+// sums[r][v] += factor(r) * weight(v). One side stays in registers while the other passes by.
 template <int R, int V, class Sum, class Factor, class Weight>
 FASTCL_INLINE void add_outer_product(Sum (&sums)[R][V], const Factor& factor,
                                      const Weight& weight) {
-  if constexpr (V < R) {
+  if constexpr (R + R * V >= kRegisters) {  // The factors do not fit beside the sums.
     decltype(weight(0)) weights[V];
     FASTCL_UNROLL
     for (int v = 0; v < V; ++v) weights[v] = weight(v);

@@ -17,27 +17,29 @@ namespace {
 
 constexpr std::size_t kCacheLine = 64, kHugePage = 2 << 20;
 
-// Where a thread takes its large scratch from. The allocator would hand such blocks back to the
-// system after each call, and faulting them in again can take longer than a whole sequence.
+// Memory that a thread keeps for its scratch. The allocator takes as long over a dozen small blocks
+// as a kernel over a frame. Large ones it hands back to the system after each call, and faulting
+// them in again can take longer than a whole sequence.
+template <std::size_t kCapacity, std::size_t kAlignment>
 class Arena {
  public:
-  ~Arena() { ::operator delete(base_, std::align_val_t{kHugePage}); }
+  ~Arena() { ::operator delete(base_, std::align_val_t{kAlignment}); }
 
-  // Null if the allocator should serve.
+  // Null if it has no room.
   void* take(std::size_t bytes) {
-    if (bytes < kSmallestBlock || bytes > kCapacity - used_) return nullptr;
+    if (bytes >= kCapacity - used_) return nullptr;
     if (!base_) {
-      base_ = static_cast<char*>(::operator new(kCapacity, std::align_val_t{kHugePage}));
+      base_ = static_cast<char*>(::operator new(kCapacity, std::align_val_t{kAlignment}));
       prefer_huge_pages(base_, kCapacity);
     }
     ++blocks_;
     return base_ + std::exchange(used_, used_ + whole_lines(bytes));
   }
 
-  // Whether the block was one of its own.
+  // Whether the block was one of its own. Blocks nearly always come back in reverse order.
   bool give_back(void* data, std::size_t bytes) {
-    const auto offset =
-        reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(base_);
+    const auto base = reinterpret_cast<std::uintptr_t>(base_);
+    const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(data) - base;
     if (!base_ || offset >= kCapacity) return false;
     if (offset + whole_lines(bytes) == used_) used_ = offset;
     if (--blocks_ == 0) used_ = 0;
@@ -45,13 +47,6 @@ class Arena {
   }
 
  private:
-#if defined(__SANITIZE_ADDRESS__)
-  static constexpr std::size_t kCapacity = 0;  // It would hide overruns.
-#else
-  static constexpr std::size_t kCapacity = 32 << 20;  // Only the pages in use take memory.
-#endif
-  static constexpr std::size_t kSmallestBlock = 64 << 10;
-
   static std::size_t whole_lines(std::size_t bytes) {
     return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
   }
@@ -60,11 +55,18 @@ class Arena {
   std::size_t used_ = 0, blocks_ = 0;
 };
 
-thread_local Arena arena;
+// Only the pages in use take memory, and a small layer never touches a huge one.
+thread_local struct {
+  Arena<256 << 10, kCacheLine> small;
+  Arena<32 << 20, kHugePage> large;
+} arenas;
 
 void* allocate(std::size_t bytes) {
-  void* const kept = arena.take(bytes);
-  return kept ? kept : ::operator new(bytes, std::align_val_t{kCacheLine});
+#if !defined(__SANITIZE_ADDRESS__)  // An arena would hide overruns.
+  if (void* block = arenas.small.take(bytes)) return block;
+  if (void* block = arenas.large.take(bytes)) return block;
+#endif
+  return ::operator new(bytes, std::align_val_t{kCacheLine});
 }
 
 #if defined(__x86_64__)
@@ -108,7 +110,8 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t
 Scratch::Scratch(std::size_t bytes) : data(allocate(bytes)), bytes_(bytes) {}
 
 Scratch::~Scratch() {
-  if (!arena.give_back(data, bytes_)) ::operator delete(data, std::align_val_t{kCacheLine});
+  if (arenas.small.give_back(data, bytes_) || arenas.large.give_back(data, bytes_)) return;
+  ::operator delete(data, std::align_val_t{kCacheLine});
 }
 
 std::uint64_t FloatMode::current() { return float_mode(); }

@@ -36,28 +36,36 @@ struct Workers {
   Team for_inputs, for_steps;  // over the columns of the input's product, and of a step's
 };
 
-// Calls `run(workers)`, with denormals flushed. bench/crossover.py shows the shapes at its edges.
+// Reading a weight takes about as long as this many multiply-adds.
+constexpr Index kReadCost = 4;
+
+inline int threads_for(const Workload& w, int threads) {
+  constexpr double kWorkOfOneTurn = 1e8;  // on a core, before the scheduler gives it to another
+  const double uses = 1.0 * w.layers * w.steps * larger(w.batch, kReadCost);
+  const double work = uses * (w.input_weights + w.recurrent_weights);
+  threads = useful_threads(threads, work);
+  return threads > 1 && work < kWorkOfOneTurn && is_machine_busy() ? 1 : threads;
+}
+
+// Calls `run(workers)`, with denormals flushed. No result depends on how the work is shared.
+// `python bench/crossover.py` runs the shapes at the edges of these rules.
 template <class T, class Run>
-void with_workers(const Workload& w, int threads, const Run& run) {
-  constexpr Index kReadCost = 4;  // Reading a weight takes as long as this many multiply-adds.
-  constexpr Index kBytesPerMeeting = 64 << 10;  // the least for one thread that repays a meeting
+void with_workers(const Workload& w, int most_threads, const Run& run) {
+  constexpr Index kBytesPerMeeting = 64 << 10;  // of weights for each thread, to repay a meeting
   constexpr Index kBytesPerRow = 384 << 10;     // of weights, whose reading one more row will hide
 
-  const double uses = 1.0 * w.layers * w.steps * larger(w.batch, kReadCost);
-  threads = useful_threads(threads, uses * (w.input_weights + w.recurrent_weights));
+  const int threads = threads_for(w, most_threads);
   const Index bytes = w.recurrent_weights * sizeof(T);
+  const double input_work = 1.0 * w.batch * w.steps * w.input_weights;
   const int for_rows = smaller(threads, w.batch * w.layers);
   const int for_steps = smaller(threads, larger(1, bytes / w.products_per_step / kBytesPerMeeting));
-  const int for_inputs =
-      useful_threads(threads, 1.0 * w.batch * w.steps * w.input_weights / kReadCost);
-  const int for_columns = larger(for_steps, for_inputs);
+  const int for_inputs = useful_threads(threads, input_work / kReadCost);
 
-  const bool has_few_rows =
-      w.batch < threads * (2 + bytes / kBytesPerRow) && w.batch <= RowGroup::kCapacity;
-  const bool by_columns = for_rows == 1 || (has_few_rows && for_steps >= for_rows);
+  const Index few_rows = smaller(threads * (2 + bytes / kBytesPerRow) - 1, RowGroup::kCapacity);
+  const bool by_columns = for_rows == 1 || (w.batch <= few_rows && for_steps >= for_rows);
 
   const FlushDenormals flush;
-  with_team(by_columns ? for_columns : for_rows, [&](const Team& all) {
+  with_team(by_columns ? larger(for_steps, for_inputs) : for_rows, [&](const Team& all) {
     const Team alone, some{static_cast<int>(smaller(all.size, for_steps)), all.helpers};
     run(by_columns ? Workers{all, alone, all, some} : Workers{all, all, alone, alone});
   });

@@ -40,6 +40,16 @@ namespace {
 using GompParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 GompParallel gomp_parallel = nullptr;
 
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::microseconds kPatience{200};  // A thread that has a core answers sooner.
+std::atomic<Clock::time_point> busy_until{};
+
+// Each wait counts for so long that the next can lose only a twentieth of the time.
+void note_wait(Clock::duration wait) {
+  constexpr Clock::duration kLongest = std::chrono::milliseconds(250);
+  if (wait > kPatience) busy_until = Clock::now() + std::min(20 * wait, kLongest);
+}
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -51,8 +61,6 @@ void relax() {
 // Spins at first. After that, the thread that it waits for may be in need of this very core.
 template <class Condition>
 void wait_until(const Condition& is_met) {
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::microseconds kPatience{200};
   constexpr int kSpinsPerLook = 64;  // at the clock
   Clock::time_point start;
   for (bool has_looked = false;; has_looked = true) {
@@ -72,8 +80,10 @@ class Gathering {
 
   void run() {
     const auto arrive = [](void* self) { static_cast<Gathering*>(self)->arrive(); };
+    const Clock::time_point start = Clock::now();
     // 0 asks for the team that torch uses. Another size would make libgomp end or start threads.
     gomp_parallel(arrive, this, 0, 0);
+    note_wait(Clock::now() - start - time_leading_);
     if (error_) std::rethrow_exception(error_);
   }
 
@@ -85,12 +95,14 @@ class Gathering {
   }
 
   void lead() {
+    const Clock::time_point start = Clock::now();
     try {
       lead_.run(lead_.context, Team{static_cast<int>(helpers_.size()) + 1, helpers_.data()});
     } catch (...) {
       error_ = std::current_exception();
     }
     for (Helper& helper : helpers_) helper.state.store(Helper::kDismissed);
+    time_leading_ = Clock::now() - start;
   }
 
   void help(Helper& helper) const {
@@ -109,12 +121,18 @@ class Gathering {
   const std::uint64_t float_mode_ = FloatMode::current();
   std::vector<Helper> helpers_;
   std::atomic<std::size_t> arrivals_{0};
+  Clock::duration time_leading_{};
   std::exception_ptr error_;
 };
 
 }  // namespace
 
-void use_openmp(std::uintptr_t address) { gomp_parallel = reinterpret_cast<GompParallel>(address); }
+void use_openmp(std::uintptr_t address) {
+  gomp_parallel = reinterpret_cast<GompParallel>(address);
+  busy_until = Clock::time_point{};
+}
+
+bool is_machine_busy() { return Clock::now() < busy_until.load(); }
 
 int useful_threads(int threads, double work) {
   constexpr double kWorkPerThread = 1e5;  // A few microseconds, about the cost of waking one.

@@ -21,6 +21,10 @@ void use_openmp(std::uintptr_t gomp_parallel);
 // How many of `threads` are worth waking for this many multiply-adds.
 int useful_threads(int threads, double work);
 
+// Whether OpenMP has lately kept a call waiting. It ends none before all its threads have had a
+// turn on a core, which on a busy machine takes milliseconds.
+bool is_machine_busy();
+
 struct Span {
   Index first, end;
 };

@@ -319,7 +319,7 @@ class GimModel(Model):
     def _answer(self, x: Tensor, lengths: Tensor, shown: Array) -> tuple[Array, Array]:
         gim, labels = self.gim, torch.cat(self.gim.task_classes).cpu()
         x = x.to(gim.classes.device)
-        evidence, outputs = gim._opinions(x, lengths)
+        evidence, outputs = gim.gate._evidence(x, lengths), gim._outputs(x, lengths)
         odds, evidence = gim._log_odds(evidence, outputs).cpu().double(), evidence.cpu().double()
 
         def by_label(values: Tensor) -> Array:

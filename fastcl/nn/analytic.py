@@ -168,6 +168,14 @@ class AnalyticGate(Gate, GrowingModule):
         chances = torch.where(chances.isnan(), even, chances)
         return odds + chances.lerp(even, _DOUBT).log()
 
+    def _overrules_experts(self, evidence: Tensor) -> bool:
+        """In `_weigh`, an expert's factor lies between _DOUBT / its classes and 1."""
+        if evidence.shape[1] < 2:
+            return False
+        veto = math.log(max(self.class_counts) / _DOUBT) / _SHARPNESS
+        best, second = evidence.topk(2).values.unbind(1)
+        return bool((best - second > veto).all())
+
     def _checked(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         check_sequences(x, self.input_size, self._placement)
         lengths = checked_lengths(lengths, x)

@@ -73,6 +73,10 @@ class Gate(nn.Module):
         """
         raise NotImplementedError
 
+    def _overrules_experts(self, evidence: Tensor) -> bool:
+        """Whether, for every sample, no expert could move the answer from the largest evidence."""
+        return False
+
     def _novelty(self, x: Tensor, lengths: Tensor | None, labels: Tensor) -> Tensor:
         return self.novelty(x, lengths)
 

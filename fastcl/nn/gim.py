@@ -213,7 +213,7 @@ class GIM(GrowingModule):
         self.experts._check_input(x)
 
         def of_part(x: Tensor, lengths: Tensor | None) -> Tensor:
-            return self._probabilities(*self._opinions(x, lengths))
+            return self._probabilities(self.gate._evidence(x, lengths), self._outputs(x, lengths))
 
         return by_length(of_part, x, lengths)
 
@@ -257,7 +257,10 @@ class GIM(GrowingModule):
 
     def _answers_by_odds(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         """The same where each label has one output, so that no probabilities need be added up."""
-        best, outputs = self._log_odds(*self._opinions(x, lengths)).max(1)
+        odds = evidence = self.gate._evidence(x, lengths)
+        if not self.gate._overrules_experts(evidence):
+            odds = self._log_odds(evidence, self._outputs(x, lengths))
+        best, outputs = odds.max(1)
         return torch.cat(self.task_classes).index_select(0, outputs), best.isfinite()
 
     def _answers_of_experts(
@@ -277,13 +280,10 @@ class GIM(GrowingModule):
             labels[samples], has_answer[samples] = answers
         return labels, has_answer
 
-    def _opinions(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        """The gate's evidence, and each expert's outputs."""
+    def _outputs(self, x: Tensor, lengths: Tensor | None) -> list[Tensor]:
+        """Those of each expert, with NaN where it has diverged."""
         experts = self.experts
-        outputs = [
-            experts._sound(logits, x, lengths) for logits in experts.every_output(x, lengths)
-        ]
-        return self.gate._evidence(x, lengths), outputs
+        return [experts._sound(logits, x, lengths) for logits in experts.every_output(x, lengths)]
 
     def _probabilities(self, evidence: Tensor, outputs: list[Tensor]) -> Tensor:
         joint = self._log_odds(evidence, outputs).softmax(1)

@@ -23,9 +23,15 @@ def _is_held_back() -> bool:
 is_held_back = _is_held_back()
 
 
-def kernel_is_faster(sizes: tuple[int, ...]) -> bool:
-    """Than the reference. A compiled reference would be unrolled, or would break the graph."""
-    return not (is_held_back and max(sizes) >= _WIDE and is_eager())
+def kernel_is_faster(op: str, x: Tensor, weight: Tensor, sizes: tuple[int, ...]) -> bool:
+    """Than the reference in the same precision."""
+    width = max(sizes)
+    if width < _WIDE or not is_eager():  # A compiled reference would be unrolled.
+        return True
+    # Over a step or two, writing out a wide LMN's weight gradients is all the work.
+    is_short = x.shape[1] <= min(2, width // (2 * _WIDE))
+    is_training = weight.requires_grad and torch.is_grad_enabled()
+    return not (is_held_back or (op == "lmn" and is_short and is_training))
 
 
 def bfloat16_is_faster(x: Tensor, sizes: tuple[int, ...]) -> bool:

@@ -30,7 +30,8 @@ def plan_recurrence(op: str, x: Tensor, weight: Tensor, *sizes: int) -> Plan:
     wants_bfloat16 = wanted == torch.bfloat16 and weight.is_cpu
     if wants_bfloat16 and _crossover.amx_is_faster(op, x, sizes) and current_backend() != "native":
         return Plan(False, wanted)
-    is_native = use_kernel(op, device, exact, *sizes, is_faster=_crossover.kernel_is_faster(sizes))
+    is_faster = _crossover.kernel_is_faster(op, x, weight, sizes)
+    is_native = use_kernel(op, device, exact, *sizes, is_faster=is_faster)
     in_bfloat16 = is_native and wants_bfloat16 and _crossover.bfloat16_is_faster(x, sizes)
     return Plan(is_native, exact, in_bfloat16)
 

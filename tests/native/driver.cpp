@@ -24,6 +24,12 @@ void in_parallel(void (*body)(void*), void* data, unsigned, unsigned) {
   for (std::thread& thread : threads) thread.join();
 }
 
+// Starting threads is so slow that the kernels would take the machine for busy, unless told anew.
+int threads() {
+  cpu::use_openmp(reinterpret_cast<std::uintptr_t>(in_parallel));
+  return kThreads;
+}
+
 template <class T>
 class Arrays {
  public:
@@ -79,7 +85,7 @@ void run_recurrences(Arrays<T>& a, Index B, Index S, Index H, bool in_bfloat16) 
                               a.output(B * S * H),
                               a.output(B * S * M),
                               a.output(B * M)};
-  kernels.lmn_forward(forward, kThreads);
+  kernels.lmn_forward(forward, threads());
   const LmnBackward<T> backward{lmn,
                                 forward.hidden,
                                 incoming,
@@ -88,12 +94,12 @@ void run_recurrences(Arrays<T>& a, Index B, Index S, Index H, bool in_bfloat16) 
                                 a.output(B * S * H),
                                 a.output(B * S * M),
                                 a.output(B * M)};
-  kernels.lmn_backward(backward, kThreads);
+  kernels.lmn_backward(backward, threads());
   const Factor<T> current{x, D, false, nullptr, a.output(D * H), 1, D};
   const Factor<T> previous{forward.memory, M, true, forward.m0, a.output(M * H), H, 1};
   kernels.weight_gradients(
       {B, S, H, lengths, backward.delta_hidden, {current, previous}, a.output(H), in_bfloat16},
-      kThreads);
+      threads());
 
   const LstmProblem<T> lstm{B, S, H, lengths, a.input(B * H), nullptr, in_bfloat16};
   const T* weight = a.input((D + H + 1) * 4 * H, scale);
@@ -106,14 +112,14 @@ void run_recurrences(Arrays<T>& a, Index B, Index S, Index H, bool in_bfloat16) 
                             a.output(B * H),
                             a.output(B * S * 4 * H),
                             a.output(B * S * H)};
-  kernels.lstm_forward(cell, kThreads);
+  kernels.lstm_forward(cell, threads());
   kernels.lstm_backward({lstm, weight + D * 4 * H, cell.gates, cell.cells, incoming, a.input(B * H),
                          a.input(B * H), a.output(B * S * 4 * H), a.output(B * H), a.output(B * H)},
-                        kThreads);
+                        threads());
 
   const Autoencoder<T> autoencoder{weight, a.input((H + 1) * 4 * H, scale), a.input((H + 1) * D),
                                    H};
-  kernels.score({B, S, D, 1, lengths, x, &autoencoder, a.output(B)}, kThreads);
+  kernels.score({B, S, D, 1, lengths, x, &autoencoder, a.output(B)}, threads());
 }
 
 template <class T>
@@ -166,7 +172,7 @@ void run_all() {
   const T* rows = a.input(K * P);
   std::vector<T> grad(P);
   for (Index i = 0; i < P; ++i) grad[i] = T(0.5) - rows[i] - rows[4 * P + i];
-  kernels.project({K, P, grad.data(), rows, P, 1, 0, 0, a.output(P), nullptr}, kThreads);
+  kernels.project({K, P, grad.data(), rows, P, 1, 0, 0, a.output(P), nullptr}, threads());
   a.print();
 }
 
@@ -174,7 +180,6 @@ void run_all() {
 
 int main() {
   std::puts(cpu::instruction_set().c_str());
-  cpu::use_openmp(reinterpret_cast<std::uintptr_t>(in_parallel));
   std::puts("float32");
   run_all<float>();
   std::puts("float64");

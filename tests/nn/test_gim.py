@@ -209,3 +209,21 @@ def test_misuse_is_named_and_changes_nothing(misuse, message):
         misuse(gim)
     assert gim.task_count == 3
     assert gim.experts.heads[2].weight.requires_grad
+
+
+@pytest.mark.parametrize("sharpness", [1, 1000], ids=["unsure experts", "sure experts"])
+def test_experts_rest_only_where_they_could_not_change_the_label(sharpness):
+    gim, centres = GIM(3, 4, "lstm", "analytic", gate_features=100), 2 * torch.randn(7, 1, 3)
+    for classes in ([5, 0], [1, 6, 3, 2], [4]):
+        y = torch.tensor(classes).repeat(8)
+        gim.add_task(classes)
+        gim.end_task([(centres[y] + 0.3 * torch.randn(len(y), 6, 3), y)])
+        gim.experts.heads[-1].weight.data *= sharpness
+    runs = []
+    gim.experts.cells[0].register_forward_hook(lambda *_: runs.append(1))
+
+    x = centres[torch.randint(7, (200,))] + torch.randn(200, 6, 3)
+    alone = torch.cat([gim.predict(sequence[None]) for sequence in x])
+    assert 20 < len(runs) < 180
+    assert torch.equal(alone, gim.classes[gim.predict_proba(x).argmax(1)])
+    assert torch.equal(gim.predict(x), alone)

@@ -87,6 +87,26 @@ def test_import_needs_no_extra():
     assert run_python(code).stdout == "set()\n"
 
 
+@pytest.mark.parametrize(
+    ("cell", "T", "H", "is_training", "takes_kernel"),
+    [
+        (fastcl.nn.LMN, 1, 256, True, True),
+        (fastcl.nn.LMN, 1, 512, True, False),
+        (fastcl.nn.LMN, 2, 512, True, True),
+        (fastcl.nn.LMN, 1, 512, False, True),
+        (fastcl.nn.LSTM, 1, 512, True, True),
+    ],
+)
+def test_auto_leaves_a_kernel_that_would_lose(monkeypatch, cell, T, H, is_training, takes_kernel):
+    monkeypatch.setattr(_crossover, "is_held_back", False)
+    model, x = cell(2, H).requires_grad_(is_training), torch.randn(1, T, 2)
+    for name, expected in (("auto", takes_kernel), ("native", True)):
+        before = _extension.launch_count
+        with fastcl.backend(name):
+            model(x)
+        assert _extension.launch_count - before == expected
+
+
 def test_narrow_kernels_leave_wide_layers_to_the_reference(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     with instruction_set("generic"):
