@@ -32,24 +32,14 @@ def errors(layer, x, incoming, in_bfloat16):
     return f"{first:.1e} | {max(others):.1e}"
 
 
-def forgetful_lmn(H):
-    layer = fastcl.nn.LMN(D, H)
-    layer.w_mm.data *= 0.9
-    return layer
-
-
 def main():
     torch.manual_seed(0)
     print("| Layer | float32: outputs | gradients | bfloat16: outputs | gradients |")
     print("|---|---|---|---|---|")
     for H in (256, 512):
         x, incoming = torch.randn(B, T, D), torch.randn(B, T, H)
-        layers = {
-            "LSTM": fastcl.nn.LSTM(D, H),
-            "LMN, gain 0.9": forgetful_lmn(H),
-            "LMN, gain 1": fastcl.nn.LMN(D, H),
-        }
-        for name, layer in layers.items():
+        for cell in (fastcl.nn.LSTM, fastcl.nn.LMN):
+            layer, name = cell(D, H), cell.__name__
             figures = (errors(layer, x, incoming, in_bfloat16) for in_bfloat16 in (False, True))
             print(f"| {name}, H={H} | {' | '.join(figures)} |", flush=True)
 

@@ -4,7 +4,7 @@ from peers import ONNX
 import fastcl
 
 WORK = "Inference"
-NEVER_SLOWER, AS_A_FRAME = {ONNX: 1}, {ONNX: 1 / 1.5}
+NEVER_SLOWER, AS_A_FRAME = {ONNX: 1}, {ONNX: 0.67}
 
 
 def cases(layer, targets, *shapes):

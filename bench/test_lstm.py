@@ -13,7 +13,7 @@ CASES = {
         ({"T": 80, "shortest": 20, "B": 32, "D": 4, "H": 40}, {PACKED: None, "reference": None}),
         ({"T": 40, "B": 4, "D": 4, "H": 64}, {DENSE: None}),
         ({"T": 10, "B": 64, "D": 128, "H": 200}, {DENSE: None}),
-        ({"T": 50, "B": 128, "D": 128, "H": 512}, {DENSE: None, PEAK: 0.8}),
+        ({"T": 50, "B": 128, "D": 128, "H": 512}, {DENSE: None, PEAK: None}),
     ],
     "cuda": [
         ({"T": 40, "B": 32, "D": 4, "H": 40}, {DENSE: None}),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/matmul.h"
+#include "cpu/packing.h"
 #include "cpu/transpose.h"
 
 namespace fastcl::cpu {
@@ -45,12 +46,9 @@ void multiply_short_band(const PlainProduct<T>& p, Index rows, Index width) {
   if (rest < width) multiply_band<R, 1>(p, rest, width);
 }
 
-// For weights of [depth, width], with the bits of the packed product. It takes a band of their rows
-// at a time: down a whole column, they would all fall into a few sets of the cache.
+// Takes a `band` of the weights' rows at a time, each from left to right.
 template <class T>
-void multiply_by_rows(const PlainProduct<T>& p, Index rows, Span columns) {
-  // A band fills half of an L1 cache, or has as many rows as that has ways.
-  const Index band = larger(8, (16 << 10) / (p.weights.stride * sizeof(T)));
+void multiply_in_bands(const PlainProduct<T>& p, Index rows, Span columns, Index band) {
   const Index width = columns.end - columns.first;
   // Beside another thread's sums, they would be prefetched back and forth with every band.
   const RowScratch<T> scratch(rows, width + kLanes<T>);
@@ -70,6 +68,37 @@ void multiply_by_rows(const PlainProduct<T>& p, Index rows, Span columns) {
     }
     k += depth;
   } while (k < p.depth);
+}
+
+// Packs one small block of the weights at a time, which stays in the cache while all rows use it.
+template <class T>
+void multiply_in_blocks(const PlainProduct<T>& p, Index rows, Span columns) {
+  constexpr Index kDepth = 128, kWidth = 256 / sizeof(T);
+  const Packed<T> block(kDepth, kWidth);
+  for (Index k = 0; k < p.depth; k += kDepth) {
+    const Panels<T> panels{block.at(0, 0), smaller(kDepth, p.depth - k)};
+    for (Index first = columns.first; first < columns.end; first += kWidth) {
+      const Index width = smaller(kWidth, columns.end - first);
+      const Rows<const T> source = p.weights.from_row(k).from_column(first);
+      pack_rows(panels, {0, width},
+                [=](Index i, Index column) { return load_part(source[i], column, width); });
+      const Rows<T> out = p.out.from_column(first);
+      const Rows<const T> start = k == 0 ? p.start.from_column(first) : out;
+      multiply_many<false, T, T>({out, start, p.in.from_column(k), panels}, rows, {0, width});
+    }
+  }
+}
+
+// For weights of [depth, width], with the bits of the packed product. It never goes down a whole
+// column, whose values would all fall into a few sets of the cache.
+template <class T>
+void multiply_by_rows(const PlainProduct<T>& p, Index rows, Span columns) {
+  // A band fills half of an L1 cache, or has as many rows as that has ways.
+  const Index band = larger(8, (16 << 10) / (p.weights.stride * sizeof(T)));
+  // With a thin band, many rows would spend their time on loading and storing their sums.
+  const bool is_thin = band < smaller(16, p.depth);
+  if (is_thin && rows > 2 * kTileRows) return multiply_in_blocks(p, rows, columns);
+  multiply_in_bands(p, rows, columns, band);
 }
 
 // A tile of dot products is one square of transpose.h wide, and so never passes a vector's end.

@@ -68,27 +68,29 @@ void lstm_backward_pass(const LstmBackward<T>& p, const Workers& workers) {
     gather<T>(dc, p.grad_last_c, group, H);
     gather<T>(c0, p.c0, group, H);
 
+    // From dh and dc after a step, to the gradient at its gates and dc before it.
+    const auto differentiate_cell = [&](Index r, Index t) {
+      const T *gate = gates.at(r, t), *before = t > 0 ? cells.at(r, t - 1) : c0[r];
+      for (Index u = 0; u < H; u += kLanes<T>) {
+        const Vec<T> i = load_part(gate, u, H), f = load_part(gate + H, u, H);
+        const Vec<T> g = load_part(gate + 2 * H, u, H), o = load_part(gate + 3 * H, u, H);
+        const Vec<T> squashed = tanh<T>(load_part(cells.at(r, t), u, H));
+        const Vec<T> at_h = load(dh[r] + u) + load_gradient(p.grad_outputs, group.row[r], t, u, H);
+        const Vec<T> at_c = load(dc[r] + u) + at_h * o * (T(1) - squashed * squashed);
+        store_part(delta[r], u, H, at_c * g * i * (T(1) - i));
+        store_part(delta[r] + H, u, H, at_c * load_part(before, u, H) * f * (T(1) - f));
+        store_part(delta[r] + 2 * H, u, H, at_c * i * (T(1) - g * g));
+        store_part(delta[r] + 3 * H, u, H, at_h * squashed * o * (T(1) - o));
+        store(dc[r] + u, at_c * f);
+      }
+      copy(deltas.at(r, t), delta[r], 4 * H);
+      if (t > 0) prefetch(gate - 4 * H, 4 * H);
+    };
+
     for (Index t = group.length[0] - 1; t >= 0; --t) {
       const Index rows = group.running_at(t);
       workers.for_steps.split(rows, 1, [&](Span part) {
-        for (Index r = part.first; r < part.end; ++r) {
-          const T *gate = gates.at(r, t), *before = t > 0 ? cells.at(r, t - 1) : c0[r];
-          for (Index u = 0; u < H; u += kLanes<T>) {
-            const Vec<T> i = load_part(gate, u, H), f = load_part(gate + H, u, H);
-            const Vec<T> g = load_part(gate + 2 * H, u, H), o = load_part(gate + 3 * H, u, H);
-            const Vec<T> squashed = tanh<T>(load_part(cells.at(r, t), u, H));
-            const Vec<T> at_h =
-                load(dh[r] + u) + load_gradient(p.grad_outputs, group.row[r], t, u, H);
-            const Vec<T> at_c = load(dc[r] + u) + at_h * o * (T(1) - squashed * squashed);
-            store_part(delta[r], u, H, at_c * g * i * (T(1) - i));
-            store_part(delta[r] + H, u, H, at_c * load_part(before, u, H) * f * (T(1) - f));
-            store_part(delta[r] + 2 * H, u, H, at_c * i * (T(1) - g * g));
-            store_part(delta[r] + 3 * H, u, H, at_h * squashed * o * (T(1) - o));
-            store(dc[r] + u, at_c * f);
-          }
-          copy(deltas.at(r, t), delta[r], 4 * H);
-          if (t > 0) prefetch(gate - 4 * H, 4 * H);
-        }
+        for (Index r = part.first; r < part.end; ++r) differentiate_cell(r, t);
       });
       workers.for_steps.split(H, kPanelWidth<T>, [&](Span units) {
         recurrent.multiply(dh, zero, delta, rows, units, t);

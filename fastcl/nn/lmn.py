@@ -112,7 +112,7 @@ class LMN(nn.Module):
     def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The six that `fastcl.ops.lmn` takes. In the paper's form they are the parameters."""
         weights = attributes(self, "w_xh", "w_mh", "w_hm", "w_mm", "b_h", "b_m")
-        scales = self._buffers["scales"]
+        scales = self.scales
         if scales is None:
             return weights
         w_xh, w_mh, w_hm, w_mm, b_h, b_m = weights

@@ -187,7 +187,7 @@ class ProgressiveRNN(GrowingModule):
         """A stable memory grows no faster than the steps, since each adds a bounded amount."""
         steps = x.shape[1] if lengths is None else sent(lengths, x.device).float()
         limit = _LARGEST_PER_STEP * steps if self.cell == "lmn" else torch.finfo(logits.dtype).max
-        return torch.linalg.vector_norm(widened(logits), math.inf, 1) <= limit
+        return widened(logits).abs().amax(1) <= limit
 
     def _run_cell(
         self, index: int, x: Tensor, lateral: list[Tensor], lengths: Tensor | None

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -13,8 +13,8 @@ from fastcl._devices import CPU
 from fastcl._precision import at_least_float32, wants_exact_float32, widened, without_autocast
 from fastcl.ops import _extension, _guard
 from fastcl.ops._choice import current_backend
+from fastcl.ops._library import untraced
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _warned: set[str] = set()
 
 
@@ -97,23 +97,17 @@ def _constants(sizes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(operator.index(size) for size in sizes)  # Makes torch.compile guard on them.
 
 
-def _untraced(function: _Function) -> _Function:
-    """This is torch.compiler.assume_constant_result, which would import the whole compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_untraced
+@untraced
 def _is_wide(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
     return _extension.cuda_choice(op, device, dtype, *sizes).is_wide
 
 
-@_untraced
+@untraced
 def _serves(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
     return _extension.cuda_choice(op, device, dtype, *sizes).serves
 
 
-@_untraced
+@untraced
 def _obstacle(
     op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...], warns: bool
 ) -> str:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastcl._devices import CPU
 from fastcl._precision import FLOATS, HALVES
+from fastcl.ops._library import untraced
 
 INTERFACE = 10  # Must equal the number in csrc/module.cpp.
 _TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
@@ -70,6 +71,7 @@ if module is not None:
         os.register_at_fork(after_in_child=lambda: module.cpu.use_openmp(0))
 
 
+@untraced
 def instruction_set() -> str:
     """That of the CPU kernels in use, or an empty string."""
     return "" if module is None else module.cpu.instruction_set()

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _library = torch.library.Library("fastcl", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -30,6 +31,12 @@ def define(
         return body(*arguments) if is_eager() and are_plain(arguments) else op(*arguments)
 
     return call
+
+
+def untraced(function: _Function) -> _Function:
+    """This is torch.compiler.assume_constant_result, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_eager() -> bool:

@@ -41,9 +41,8 @@ def rounding_of_memory(w_mm: Tensor, H: int) -> torch.dtype:
     wanted, device = autocast_dtype(w_mm), w_mm.device
     if wanted == w_mm.dtype or not _extension.is_cuda(device):
         return w_mm.dtype
-    return (
-        wanted if _gpu_plan("lmn", device, wanted, (H, len(w_mm))).dtype == wanted else w_mm.dtype
-    )
+    is_rounded = _gpu_plan("lmn", device, wanted, (H, len(w_mm))).dtype == wanted
+    return wanted if is_rounded else w_mm.dtype
 
 
 def _gpu_plan(op: str, device: torch.device, wanted: torch.dtype, sizes: tuple[int, ...]) -> Plan:

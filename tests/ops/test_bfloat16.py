@@ -121,6 +121,15 @@ def test_modules_take_them_also_when_compiled(cell):
         assert_near(compiled, eager, 1e-2)
 
 
+@pytest.mark.parametrize("cell", [LMN, LSTM])
+def test_the_choice_does_not_break_a_graph(cell):
+    torch.compiler.reset()
+    model, x = cell(3, 192), torch.randn(4, 5, 3)
+    with fastcl.backend("native"), torch.autocast("cpu", BFLOAT16):
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        assert torch.equal(compiled(x)[0], model(x)[0])
+
+
 KERNEL, ROUNDING = Plan(True, torch.float32), Plan(True, torch.float32, True)
 ON_AMX = Plan(False, BFLOAT16)
 
