@@ -80,9 +80,10 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
+    if not tensor.data_ptr() or not tensor.numel():  # Some devices show no addresses.
+        return 0, 0
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    elements = last + 1 if tensor.numel() else 0
-    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _kernel_can_write(out: Tensor, grad: Tensor, rows: Tensor) -> bool:
