@@ -33,7 +33,7 @@ function(add_instruction_set name vector_bytes)
   add_library(${name} OBJECT cpu/kernels.cpp)
   target_compile_definitions(
     ${name} PRIVATE FASTCL_KERNEL_SET=${name}_kernels FASTCL_VECTOR_BYTES=${vector_bytes})
-  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(${product} PRIVATE ${name})
 endfunction()
 

@@ -174,6 +174,37 @@ struct Contests {
   T* pooled;  // [B, kLevels + 2, kRivals, contests]
 };
 
+constexpr Index kSummaryRows = 12, kSpreadRows = 9, kMostTerms = 16;
+constexpr float kUnderRoot = 1e-3f;
+
+// The weights of `Convolution` or of `Contests`.
+struct Filters {
+  Index count;
+  const Index* dilations;
+  const Index* settings;  // the windows, or the kinds
+  const float* weight;
+};
+
+struct Waves {
+  Index count;
+  const float* weight;   // [inputs, count]
+  const float* heights;  // [count]
+};
+
+// The parts are those of fastcl/analytic/features/sequences.py. CPU only.
+template <class T>
+struct Columns {
+  Index batch, steps, channels, width;
+  Index terms, plain_width;  // of the outline, and of the last columns
+  Filters contests, slopes, patterns;
+  Waves outline, levels;
+  const float *directions, *runs;  // of the levels, [D, levels.count]
+  const Index* lengths;            // [B]
+  const T* x;                      // [B, T, D]
+  float* columns;                  // [B, width]
+  T* plain;                        // [B, plain_width]: the last columns, with all of their digits
+};
+
 // With `incoming`, this is the backward pass, and `result` is the gradient of x. CPU only.
 template <class T>
 struct Kaf {

@@ -86,6 +86,35 @@ void pool_contests(int threads, Sizes sizes, const std::vector<Index>& dilations
       threads);
 }
 
+using FilterArguments = std::tuple<Address, std::vector<Index>, std::vector<Index>>;
+using WaveArguments = std::tuple<Index, Address, Address>;
+
+Filters filters_of(const FilterArguments& arguments) {
+  const auto& [weight, dilations, settings] = arguments;
+  return {kGroup * Index(dilations.size()), dilations.data(), settings.data(),
+          pointer<float>(weight)};
+}
+
+Waves waves_of(const WaveArguments& arguments) {
+  const auto& [count, weight, heights] = arguments;
+  return {count, pointer<float>(weight), pointer<float>(heights)};
+}
+
+template <class T>
+void sequence_columns(int threads, Sizes sizes, Index terms, Index plain_width,
+                      const FilterArguments& contests, const FilterArguments& slopes,
+                      const FilterArguments& patterns, const WaveArguments& outline,
+                      const WaveArguments& levels, Address directions, Address runs,
+                      Address lengths, Address x, Address columns, Address plain) {
+  const pybind11::gil_scoped_release without_gil;
+  cpu::active_kernels<T>().sequence_columns(
+      {sizes[0], sizes[1], sizes[2], sizes[3], terms, plain_width, filters_of(contests),
+       filters_of(slopes), filters_of(patterns), waves_of(outline), waves_of(levels),
+       pointer<float>(directions), pointer<float>(runs), pointer<Index>(lengths), pointer<T>(x),
+       pointer<float>(columns), pointer<T>(plain)},
+      threads);
+}
+
 template <class T>
 void kaf(int threads, Sizes sizes, double boundary, bool is_gaussian, Address x, Address alpha,
          Address incoming, Address result, Address grad_alpha) {
@@ -123,6 +152,7 @@ void bind_cpu_only(pybind11::module_ module) {
   module.def("weight_gradients", &weight_gradients<T>);
   module.def("pool_convolutions", &pool_convolutions<T>);
   module.def("pool_contests", &pool_contests<T>);
+  module.def("sequence_columns", &sequence_columns<T>);
   module.def("kaf", &kaf<T>);
   module.def("pull", &pull<T>);
   module.def("add_squared_products", &add_squared_products<T>);
@@ -134,7 +164,7 @@ void bind_cpu_only(pybind11::module_ module) {
 PYBIND11_MODULE(_C, module) {
   using namespace fastcl;
   // Raise this, and its copy in fastcl/ops/_extension.py, when a signature or layout changes.
-  module.attr("interface") = 10;
+  module.attr("interface") = 11;
   module.attr("compiler") = FASTCL_COMPILER;
 
   pybind11::module_ host = module.def_submodule("cpu");

@@ -29,6 +29,10 @@ FROZEN = {
     "trainer-1": "f93e4e0322ef00ad",
     "format-2": "fd67781b03b690fc",
     "format-1": "3e8ab46cb8fd169f",
+    "classifier-3": "91666bb6e8834491",
+    "pickle-1": "63a3871a30f0a0a7",
+    "pickle-2": "c835e48d403891aa",
+    "pickle-3": "b8c39c87f29f673e",
 }
 
 
@@ -135,7 +139,7 @@ def test_a_gate_keeps_its_reservoir_and_learns_on(has_ended):
         (3, "features"),
     ],
 )
-def test_a_classifier_answers_as_it_did_and_learns_on(number, name):
+def test_a_classifier_answers_as_it_did_and_learns_on(number, name, tmp_path):
     folder = STORED.with_name(f"classifier-{number}")
     classifier, x = (
         load(folder / f"{name}.pt"),
@@ -149,9 +153,18 @@ def test_a_classifier_answers_as_it_did_and_learns_on(number, name):
         number == 3 or name == "gim-lmn"
     ):  # Format 3 came with a new rule for analytic probabilities.
         np.testing.assert_allclose(chances, answers[0], atol=1e-3)
-    np.testing.assert_allclose(
-        classifier.partial_fit(x + 3, 6 * ["d"]).novelty(x), answers[1], atol=1e-3
-    )
+    before = classifier.novelty(x)
+    classifier.save(tmp_path / "again.pt")
+    np.testing.assert_allclose(load(tmp_path / "again.pt").novelty(x), before, atol=1e-6)
+
+    # The features and the old sums stay, so a new class leaves the old answers alone.
+    classifier.partial_fit(x + 3, 6 * ["d"])
+    if name == "gim-lmn":
+        np.testing.assert_allclose(classifier.novelty(x), answers[1], atol=1e-3)
+    else:
+        assert classifier.score(x + 3, 6 * ["d"]) == 1
+        assert "d" not in classifier.predict(x)
+        assert len(classifier.unlearn(x + 3, 6 * ["d"]).classes_) == 2
 
 
 @pytest.mark.parametrize(("folder", "count"), [("format-1", 8), ("format-2", 11), ("format-3", 5)])

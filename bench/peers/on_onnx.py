@@ -3,14 +3,12 @@
 The layers' graphs are the leanest that give the result: time comes first, and nothing is masked.
 """
 
-from types import SimpleNamespace
-
 import onnxruntime
 import torch
 from torch.nn.functional import pad
 
-from fastcl.estimators import export
-from fastcl.estimators._graph import FLOAT, INT64, Graph, Steps, serialised
+from fastcl._onnx.graph import FLOAT, INT64, Graph, Steps, serialised
+from fastcl.estimators.export import onnx_gim
 
 
 def lstm(layer, x, state=None):
@@ -59,9 +57,7 @@ def scoring(autoencoders, x):
 def gim(model, x):
     """A call that gives the probabilities [B, C], by the graph that a classifier exports."""
     g, feeds = Graph(), {"x": x, "lengths": torch.full((len(x),), x.shape[1])}
-    classifier = SimpleNamespace(gim=model, shown_tasks=lambda _: [*range(model.task_count)])
-    everything = torch.ones(len(model.classes), dtype=torch.bool)
-    probabilities, _ = export._gim(g, Steps(g, "x", "lengths"), "x", classifier, everything)
+    probabilities, _ = onnx_gim.answers(g, Steps(g, "x", "lengths"), "x", model, ())
     return _session(g, feeds, {probabilities: 2})
 
 

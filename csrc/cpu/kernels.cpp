@@ -3,6 +3,7 @@
 // code built with wide instructions can be linked in place of a narrower copy.
 #include "cpu/kernels.h"
 
+#include "cpu/columns.h"
 #include "cpu/contest.h"
 #include "cpu/convolution.h"
 #include "cpu/kaf.h"
@@ -25,6 +26,7 @@ constexpr Kernels<T> kKernels{lmn_forward<T>,
                               weight_gradients<T>,
                               pool_convolutions<T>,
                               pool_contests<T>,
+                              sequence_columns<T>,
                               kaf<T>,
                               pull<T>,
                               add_squared_products<T>,

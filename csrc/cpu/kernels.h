@@ -14,6 +14,7 @@ struct Kernels {
   void (*weight_gradients)(const WeightGradients<T>&, int threads);
   void (*pool_convolutions)(const Convolution<T>&, int threads);
   void (*pool_contests)(const Contests<T>&, int threads);
+  void (*sequence_columns)(const Columns<T>&, int threads);
   void (*kaf)(const Kaf<T>&, int threads);
   // Returns the sum of weight * (x - anchor)^2.
   double (*pull)(const Pull<T>* terms, Index count, double scale, int threads);

@@ -1,68 +1,47 @@
-"""A model's record of the files that it has learned.
+"""Digests of any run of rows, each at a constant cost once the rows have been read.
 
-There is a digest for each label of a file. It is taken from the values, so it does not depend on
-how the file was saved, and it goes when its class is forgotten.
+A digest is a polynomial in the rows' own hashes, in the arithmetic of 64-bit words. Models keep
+these digests, so the numbers here must never change.
 """
-
-import dataclasses
-import hashlib
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastcl.data.recordings import Recordings
-from fastcl.estimators._inputs import labels_like
-from fastcl.estimators._tally import Tally
+from fastcl.data._labels import Array
+
+_BASE = 0x9E3779B97F4A7C15  # It is odd, and so has an inverse.
+_INVERSE = pow(_BASE, -1, 2**64)
 
 
-class Lot(NamedTuple):
-    """The sequences of one label in one file."""
+class Digests:
+    def __init__(self, frames: Array, marks: Array | None = None) -> None:
+        """`marks` are numbers that count as one more column, such as where samples start."""
+        rows = np.zeros(len(frames), np.uint64) if marks is None else marks.astype(np.uint64)
+        for column in frames.T:
+            values = column.astype(np.float64) + 0.0  # Minus zero is zero.
+            rows = _mixed(rows + values.view(np.uint64))
+        self._totals = _running(rows * _powers(_BASE, len(rows)))
+        self._inverses = _powers(_INVERSE, len(rows))
+        self._moves = _running(rows[1:] != rows[:-1])
 
-    label: str
-    file: str
-    digest: str
-    rows: list[int]
-
-
-def lots_of(data: Recordings, first: Path) -> list[Lot]:
-    files, groups = data.keys.get("file", len(data.labels) * [str(first)]), dict[Any, list[int]]()
-    for row, key in enumerate(zip(data.labels, files, strict=True)):
-        groups.setdefault(key, []).append(row)
-    lots = []
-    for (label, file), rows in groups.items():
-        hashed = hashlib.sha256(ascii(str(label)).encode())
-        for x in data.series(rows):
-            hashed.update(repr(x.shape).encode() + x.astype("<f8").tobytes())
-        # A class's folder is part of the name.
-        name = "/".join(Path(file).parts[-2 if Path(file).parent.name == label else -1 :])
-        lots.append(Lot(str(label), name, hashed.hexdigest(), rows))
-    return lots
+    def of(self, starts: Array, ends: Array) -> Array:
+        """As signed words. That of rows which are all alike is even, and any other is odd."""
+        digests = _mixed((self._totals[ends] - self._totals[starts]) * self._inverses[starts])
+        has_moved = self._moves[ends - 1] != self._moves[starts]
+        return (digests << np.uint64(1) | has_moved).view(np.int64)
 
 
-def learned(classifier: Any) -> dict[str, tuple[Any, float, str]]:
-    """For each digest: the label and the weight that its samples have now, and its file's name."""
-    if (known := getattr(classifier, "_knowledge", None)) is None:
-        return {}
-    labels = known.labels.tolist()
-    return {
-        digest: (labels[place], weight, name)
-        for (place, (digest, name)), weight in known.files.items()
-    }
+def _mixed(words: Array) -> Array:
+    """SplitMix64 (Steele, Lea and Flood, 2014)."""
+    words = words + np.uint64(_BASE)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        words = (words ^ words >> np.uint64(shift)) * np.uint64(factor)
+    return words ^ words >> np.uint64(31)
 
 
-def record(classifier: Any, lots: list[Lot]) -> None:
-    known = classifier._knowledge
-    places = known.places(labels_like(np.array([lot.label for lot in lots]), known.labels))
-    new = Tally.of(places.tolist(), [(lot.digest, lot.file) for lot in lots], len(lots) * [1])
-    classifier._adopt(dataclasses.replace(known, files=known.files.plus(new)))
+def _powers(base: int, count: int) -> Array:
+    return np.full(count, base, np.uint64).cumprod()
 
 
-def erase(classifier: Any, lots: list[Lot]) -> None:
-    known, gone = classifier._knowledge, {lot.digest for lot in lots}
-    kept = Tally({key: weight for key, weight in known.files.items() if key[1][0] not in gone})
-    classifier._adopt(dataclasses.replace(known, files=kept))
-
-
-def file_names(classifier: Any) -> list[str]:
-    return [*dict.fromkeys(name for _, _, name in learned(classifier).values())]
+def _running(values: Array) -> Array:
+    """The total before each value, and after the last."""
+    return np.concatenate([np.zeros(1, np.uint64), values.cumsum(dtype=np.uint64)])

@@ -7,7 +7,7 @@ import csv
 import dataclasses
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ def table_options(model: Any, files: Sequence[Path], flags: dict[str, Any]) -> T
     others = [file for file in files if file.suffix.lower() not in TABLES and not file.is_dir()]
     if others and (unused := given.keys() - {"encoding", "default_label"}):
         raise SettingError(f"--{min(unused)} applies to tables, and {others[0]} is none")
-    known = dict(getattr(model, "_table", {}))
+    known = dict(_table_of(model))
     if (names := getattr(model, "feature_names_in_", None)) is not None:
         known["channels"] = names.tolist()
     if given.get("window", known.get("window")) != known.get("window", given.get("window")):
@@ -94,23 +94,16 @@ def remembered(model: Any, options: TableOptions) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def in_lots(data: Recordings, rows: Array, are_spread: bool = False) -> list[Array]:
-    """Windows may overlap, so only a bounded number of values is copied at a time.
-
-    Lots that `are_spread` each take from all of the rows, as the first must to set the scaling.
-    """
+def in_lots(data: Recordings, rows: Array) -> list[Array]:
+    """Windows may overlap, so only a bounded number of values is copied at a time."""
     values = int(data.lengths[rows].sum()) * data.frames.shape[1]
     count = max(min(-(-values // _VALUES_AT_ONCE), len(rows) // _LEAST_AT_ONCE), 1)
-    return (
-        [rows[start::count] for start in range(count)]
-        if are_spread
-        else np.array_split(rows, count)
-    )
+    return np.array_split(rows, count)
 
 
 def check_fit(model: Any, data: Recordings, source: Any) -> None:
     width, expected = data.frames.shape[1], getattr(model, "n_features_in_", None)
-    has_names = hasattr(model, "feature_names_in_") or "channels" in getattr(model, "_table", {})
+    has_names = hasattr(model, "feature_names_in_") or "channels" in _table_of(model)
     if _reads_vectors(model):
         if data.lengths.min() != data.lengths.max():
             raise DataError(
@@ -138,12 +131,16 @@ def inputs_for(model: Any, data: Recordings, rows: Array) -> Any:
 
 
 def answers_for(model: Any, data: Recordings, source: Any) -> Iterator[tuple[Any, Array, Array]]:
-    """For one lot after another: its samples, their probabilities and their novelty."""
+    """For one lot after another: its `X`, the probabilities and the novelty."""
     check_fit(model, data, source)
     with warnings_as_notes():
         for rows in in_lots(data, np.arange(len(data.labels))):
-            samples = model._checked(inputs_for(model, data, rows))
-            yield samples, *model._answer(samples, model._knowledge, with_novelty=True)
+            X = inputs_for(model, data, rows)
+            yield X, *model.answers(X)
+
+
+def _table_of(model: Any) -> Mapping[str, Any]:
+    return model.provenance_.table if hasattr(model, "provenance_") else {}
 
 
 def _reads_vectors(model: Any) -> bool:

@@ -1,5 +1,6 @@
 """Teaches a model what has been read, and tests it."""
 
+import dataclasses
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from fastcl.cli import _digests
+from fastcl.cli._holdings import Holdings, files_of
 from fastcl.cli._reading import (
     answers_for,
     check_fit,
@@ -17,47 +18,77 @@ from fastcl.cli._reading import (
     notes,
     warnings_as_notes,
 )
-from fastcl.data._labels import label_order, label_texts
-from fastcl.data.recordings import Recordings
-from fastcl.estimators._answers import novelty_limit
+from fastcl.data._labels import Array, label_order, label_text
+from fastcl.data.recordings import Recordings, TableOptions
 from fastcl.estimators.base import PROGRESS_LAYOUT
+from fastcl.estimators.provenance import Source
+
+_MOST_VALUES_FOR_LIMIT, _LEAST_SAMPLES_FOR_LIMIT = 2**24, 1000
 
 
-def teach(classifier: Any, data: Recordings, source: Path) -> None:
-    channels, outline = f": {', '.join(data.channels)}" if data.channels else "", data.outline()
-    print(f"Read {outline.describe()}{channels}.")
-    notes([*data.notes, *(() if data.channels else outline.doubts())])
-    check_fit(classifier, data, source)
+def teach(
+    classifier: Any, data: Recordings, path: Path, options: TableOptions, weight: float | None
+) -> None:
+    channels = f": {', '.join(data.channels)}" if data.channels else ""
+    print(f"Read {data.outline().describe()}{channels}.")
+    notes([*data.notes, *(() if data.channels else data.outline().doubts())])
+    check_fit(classifier, data, path)
 
-    seen, new, repeats = {*_digests.learned(classifier)}, list[_digests.Lot](), list[_digests.Lot]()
-    for lot in _digests.lots_of(data, source):
-        (repeats if lot.digest in seen else new).append(lot)
-        seen.add(lot.digest)
-    known = {*texts_of(getattr(classifier, "classes_", []))}
-    _show("New classes", [lot for lot in new if lot.label not in known])
-    _show("More of known classes", [lot for lot in new if lot.label in known])
-    _show("Already learned, and not counted twice", repeats)
-    _note_spellings(sorted(known), sorted({lot.label for lot in new} - known))
-    if not new:
+    is_new, sources = _unheld(classifier, data, path, options, weight or 1.0)
+    labels, known = np.array(data.labels), {*texts_of(getattr(classifier, "classes_", []))}
+    is_known = np.isin(labels, [*known])
+    _show("New classes", labels[is_new & ~is_known])
+    _show("More of known classes", labels[is_new & is_known])
+    _show("Already learned, and not counted twice", labels[~is_new])
+    _note_spellings(sorted(known), sorted({*labels[is_new].tolist()} - known))
+    if not is_new.any():
         return
 
-    rows, y = np.sort(np.concatenate([lot.rows for lot in new])), np.array(data.labels)
     if getattr(classifier, "method", "").startswith("gim"):  # Each call would train an expert.
         data.check_copy()
-        calls = [rows]
+        calls = [is_new.nonzero()[0]]
     else:
-        calls = in_lots(data, rows, are_spread=True)
+        calls = in_lots(data, is_new.nonzero()[0])
     with warnings_as_notes():
         classifier.set_params(verbose=len(calls) == 1)
         for call in calls if classifier.verbose else tqdm(calls, bar_format=PROGRESS_LAYOUT):
-            classifier.partial_fit(inputs_for(classifier, data, call), y[call])
-    _digests.record(classifier, new)
+            X = inputs_for(classifier, data, call)
+            classifier.partial_fit(X, labels[call], sample_weight=weight)
+
+    # A model from Python may have numbers where a file has their text.
+    classes = dict(zip(texts_of(classifier.classes_), classifier.classes_.tolist(), strict=True))
+    sources = [dataclasses.replace(source, label=classes[source.label]) for source in sources]
+    classifier.provenance_ = classifier.provenance_.with_sources(sources)
 
 
-def _show(title: str, lots: list[_digests.Lot]) -> None:
-    counts = Counter[str]()
-    for lot in lots:
-        counts[lot.label] += len(lot.rows)
+def _unheld(
+    classifier: Any, data: Recordings, path: Path, options: TableOptions, weight: float
+) -> tuple[Array, list[Source]]:
+    """Which samples are in neither the model nor an earlier file, and their record."""
+    recorded = classifier.provenance_.sources if hasattr(classifier, "provenance_") else ()
+    holdings = Holdings(recorded, data, options.hop or options.window or 0)
+    is_new, sources, remarks = np.ones(len(data.labels), bool), [], []
+    for file in files_of(data, path):
+        found = holdings.found_in(file)
+        held, partly = holdings.held_samples(file, found)
+        is_new[held] = False
+        for group in file.groups:
+            if len(new := group.samples[is_new[group.samples]]):
+                sources.append(holdings.add(file, group, new, weight))
+        if len(partly):
+            remarks.append(
+                f"{file.groups[0].name}: {len(partly):,} samples were left out, since some of "
+                "their rows are learned already. To replace those, unlearn the file first."
+            )
+        labels = {group.label for group in file.groups}
+        if others := {*texts_of([each.source.label for each in found])} - labels:
+            remarks.append(f"The model holds rows of {file.groups[0].name} as {min(others)!r}.")
+    notes(remarks)
+    return is_new, sources
+
+
+def _show(title: str, labels: Array) -> None:
+    counts = Counter(labels.tolist())
     if listed := [f"{label} ({counts[label]:,})" for label in sorted(counts, key=label_order)]:
         print(f"{title}: {', '.join(listed)}", flush=True)
 
@@ -81,20 +112,32 @@ def tested(
     """Returns the lines on its recall, and on the limit that it has set."""
     notes(data.notes)
     classes, truth = texts_of(classifier.classes_), np.array(data.labels)
-    answers = [
-        (np.where(np.isnan(chances).any(1), "", np.array(classes)[chances.argmax(1)]), novelty)
-        for _, chances, novelty in answers_for(classifier, data, source)
-    ]
-    given, novelty = map(np.concatenate, zip(*answers, strict=True))
+    given = np.concatenate(
+        [
+            np.where(np.isnan(chances).any(1), "", np.array(classes)[chances.argmax(1)])
+            for _, chances, _ in answers_for(classifier, data, source)
+        ]
+    )
     width, lines = max(map(len, truth)), ["Recall on the test data:"]
     for label in sorted({*truth.tolist()}, key=label_order):
         hits, hint = given[truth == label] == label, "" if label in classes else ", not learned"
         lines.append(f"  {label:<{width}}  {hits.mean():6.1%} of {len(hits):,}{hint}")
     if false_refusals is not None:
-        classifier.max_novelty = novelty_limit(novelty[np.isin(truth, classes)], false_refusals)
+        _set_limit(classifier, data, np.isin(truth, classes).nonzero()[0], false_refusals)
         lines.append(f"The limit on novelty is {classifier.max_novelty:.5g}.")
     return lines
 
 
+def _set_limit(classifier: Any, data: Recordings, rows: Array, false_refusals: float) -> None:
+    """Windows may overlap, so of very many only evenly spaced ones are copied."""
+    if not len(rows):
+        raise ValueError("the test data has no sample of a known class to set the limit on")
+    values = int(data.lengths[rows].sum()) * data.frames.shape[1]
+    step = max(min(values // _MOST_VALUES_FOR_LIMIT, len(rows) // _LEAST_SAMPLES_FOR_LIMIT), 1)
+    with warnings_as_notes():
+        classifier.set_max_novelty(inputs_for(classifier, data, rows[::step]), false_refusals)
+
+
 def texts_of(labels: Any) -> list[str]:
-    return label_texts("labels", np.array([*labels])) if len(labels) else []
+    """As a file has them."""
+    return [label_text(str(label)) for label in labels]

@@ -1,6 +1,8 @@
 """`fastcl learn`."""
 
 import argparse
+import dataclasses
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,10 @@ from fastcl.cli._reading import add_table_arguments, note, remembered, table_opt
 from fastcl.cli._teaching import teach, tested, texts_of
 from fastcl.cli._updating import save, updating
 from fastcl.data.any_file import read_paths, read_test_split
+from fastcl.data.recordings import Recordings
 from fastcl.estimators import FeatureClassifier, SequenceClassifier, load
-from fastcl.estimators._first_samples import LEAST_SAMPLES
 from fastcl.estimators.classifiers import METHODS
 from fastcl.nn.gim import GATES
-
-_ENOUGH = f"{LEAST_SAMPLES} different samples of two classes"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Files (.csv, .tsv, .txt, .ts, .npz), or a folder with a folder for each class.",
     )
     add("--test", type=Path, metavar="PATH", help="Print each class's recall on this data.")
+    add("--weight", type=float, metavar="W", help="Count each of the files' samples W times.")
 
     add = parser.add_argument_group("a new model").add_argument
     add("--method", choices=(*METHODS, "features"), help="Default: analytic.")
@@ -51,6 +52,7 @@ def execute(
     model: Path,
     files: list[Path],
     test: Path | None,
+    weight: float | None,
     method: str | None,
     gate: str | None,
     seed: int | None,
@@ -66,6 +68,8 @@ def execute(
         raise SettingError("name a file to learn, or a change such as --forget")
     if not (files or test) and any(flags.values()):
         raise SettingError("name a file to learn, or leave out the options for its table")
+    if weight is not None and not (files and weight > 0):
+        raise SettingError("--weight must be above 0, and needs a file to learn")
     with updating(model):
         is_new = bool(files) and like is None and not model.exists()
         classifier = (
@@ -90,8 +94,11 @@ def execute(
         if decay is not None:
             classifier.decay(decay)
         if data:
-            teach(classifier, data, files[0])
-            classifier._table = remembered(classifier, options)
+            if is_new:
+                _suit(classifier, data, files, method)
+            teach(classifier, data, files[0], options, weight)
+            table = remembered(classifier, options)
+            classifier.provenance_ = dataclasses.replace(classifier.provenance_, table=table)
         if others := [label for label in forget if label not in anew]:
             classifier.forget(others)
 
@@ -100,8 +107,6 @@ def execute(
         if false_refusals is not None and not held_out:
             raise SettingError("--false-refusals needs labelled test data; pass --test FILE")
         lines = tested(classifier, held_out, sources[-1], false_refusals) if held_out else []
-        if classifier._knowledge.held:
-            note(f"The model keeps its samples until it has {_ENOUGH}, which set its scaling.")
         save(classifier, model, *lines)
 
 
@@ -122,23 +127,31 @@ def _new(method: str | None, gate: str | None, seed: int | None) -> Any:
     _check_gate(gate, method)
     if method == "features":
         return FeatureClassifier(random_state=seed or 0)
-    classifier = SequenceClassifier(method or "analytic", random_state=seed or 0)
+    classifier = SequenceClassifier(
+        method or "analytic", channels_first=False, random_state=seed or 0
+    )
     return classifier.set_params(gate=gate) if gate else classifier
 
 
-def _blank_like(model: Path) -> Any:
-    classifier = load(model)
-    if classifier._knowledge.held is not None:
-        raise SettingError(f"the features of {model} will change until it has learned {_ENOUGH}")
-    return classifier.blank()
+def _suit(classifier: Any, data: Recordings, files: list[Path], method: str | None) -> None:
+    """A new model takes its length from all of its first files, which it learns in lots."""
+    length = statistics.median_low(data.lengths.tolist())
+    if method in (None, "analytic"):
+        classifier.set_params(length=length)
+    is_flat = data.frames.shape[1] == 1 and not data.channels and (data.lengths == length).all()
+    if method is None and is_flat and "start" not in data.keys and files[0].suffix.lower() != ".ts":
+        note(
+            f"Each sample was read as a series of {length:,} steps. If they are vectors, such as "
+            "embeddings, learn a new model with --method features."
+        )
 
 
 def _opened(
     model: Path, like: Path | None, method: str | None, gate: str | None, seed: int | None
 ) -> Any:
-    blank: Any = like and _blank_like(like)
+    blank: Any = like and load(like).blank()
     classifier = blank if like and not model.exists() else load(model)
-    if like and not blank._knowledge.model.has_features_of(classifier._knowledge.model):
+    if like and not blank.has_features_of(classifier):
         raise SettingError(f"{model} has other features than {like}, and --like cannot change them")
     own = {"method": "features"} | classifier.get_params()
     _check_gate(gate, own["method"])

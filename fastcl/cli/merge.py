@@ -11,7 +11,7 @@ from fastcl.estimators import load
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", type=Path, help="A new file, or one of the models.")
-    add("models", type=Path, nargs="+", help="Models with the same features, as from learn --like.")
+    add("models", type=Path, nargs="+", help="Models of one seed and shape.")
 
 
 def execute(out: Path, models: list[Path]) -> None:
@@ -21,8 +21,10 @@ def execute(out: Path, models: list[Path]) -> None:
     with updating(out):
         if out.exists() and out.resolve() not in paths:
             raise SettingError(f"{out} exists already; to add to it, name it among the models too")
-        classifier = load(models[0])
-        for model in models[1:]:
+        # A model that is updated keeps its own settings, such as its limit on novelty.
+        first, *others = sorted(models, key=lambda model: model.resolve() != out.resolve())
+        classifier = load(first)
+        for model in others:
             other = load(model)
             try:
                 classifier.merge(other)

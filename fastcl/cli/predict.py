@@ -13,13 +13,12 @@ from fastcl._checks import SettingError, checked_device
 from fastcl.cli._live import predict_live
 from fastcl.cli._output import make_room_for, write_out
 from fastcl.cli._reading import add_table_arguments, answers_for, notes, table_options
+from fastcl.cli._teaching import texts_of
 from fastcl.data import DataError
-from fastcl.data._labels import label_texts
 from fastcl.data.any_file import read_paths
 from fastcl.data.spreadsheets import as_csv
 from fastcl.data.storage import write_text
 from fastcl.estimators import load
-from fastcl.estimators.models import GimModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,10 +60,10 @@ def execute(
     if smoothing is not None and not 0 <= smoothing < math.inf:
         raise SettingError("--smoothing must be at least 0")
     classifier, place = load(model), checked_device(device)
-    inner = classifier._knowledge.model
+    is_gim = getattr(classifier, "method", "").startswith("gim")
     max_novelty = classifier.max_novelty if max_novelty is None else max_novelty
-    if isinstance(inner, GimModel):
-        inner.gim.to(place)
+    if is_gim:
+        classifier.to(place)
     elif place.type != "cpu":
         raise SettingError(f"--device applies to GIM, and {model} computes on the CPU")
     if files == [Path("-")]:
@@ -88,12 +87,12 @@ def execute(
             chances.argmax(1),
             chances.max(1),
             novelties,
-            *([inner.tasks(samples)] if isinstance(inner, GimModel) else []),
+            *([classifier.tasks(X)] if is_gim else []),
         )
-        for samples, chances, novelties in answers_for(classifier, data, files[0])
+        for X, chances, novelties in answers_for(classifier, data, files[0])
     ]
     places, probabilities, novelties, *tasks = map(np.concatenate, zip(*lots, strict=True))
-    classes = label_texts("classes", np.array([*classifier.classes_]))
+    classes = texts_of(classifier.classes_)
     has_failed = np.isnan(probabilities)
     is_refused = has_failed | (novelties > (math.inf if max_novelty is None else max_novelty))
 

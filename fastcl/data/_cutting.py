@@ -30,8 +30,8 @@ def recordings_of(table: Columns, options: TableOptions, needs_labels: bool) -> 
 
     if not window and "id" not in table.roles and len({*table.label_names} - {""}) > 1:
         raise DataError(
-            "has several labels and no column called id, so it is one continuous recording; name "
-            "that column with --id, or cut the recording with --window"
+            "has several labels and no id, so it is one continuous recording; name that column "
+            "with --id, cut it with --window, or pass --method features for a sample a row"
         )
     groups, usual, period = _timed(table, window)
     thinning = thinning_for(period, options.period)

@@ -48,12 +48,14 @@ class Sequences(SampleSet):
         rows = torch.arange(int(lengths.sum()), device="cpu") + shifts.repeat_interleave(lengths)
         return type(self)(self.frames[rows], lengths, self.labels[indices])
 
-    def batch(self, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def batch(
+        self, indices: Tensor, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """`(x, lengths, y)`, with `x` padded by zeros to the longest of these sequences."""
         lengths = self.lengths[indices]
         steps = torch.arange(int(lengths.max()), device="cpu")
         real = steps < lengths[:, None]
-        x = self.frames[(self._starts[indices, None] + steps) * real].float()
+        x = self.frames[(self._starts[indices, None] + steps) * real].to(dtype)
         return x.masked_fill_(~real[..., None], 0), lengths, self.labels[indices]
 
     def describe(self) -> str:
@@ -67,23 +69,27 @@ class Sequences(SampleSet):
             return []
         return [f"Each sequence has {T} steps of {D} features. If not, save x as [N, T, D]."]
 
-    def bounded_batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:
+    def bounded_batches(
+        self, size: int, dtype: torch.dtype = torch.float32
+    ) -> Iterator[tuple[Tensor, ...]]:
         lengths, start, longest = self.lengths.tolist(), 0, 0
         for index, length in enumerate(lengths):
             count, longest = index - start, max(longest, length)
             if count == size or (count and (count + 1) * longest > _PADDED_FRAMES):
-                yield self._run(lengths, start, index)
+                yield self._run(lengths, start, index, dtype)
                 start, longest = index, length
         if lengths:
-            yield self._run(lengths, start, len(lengths))
+            yield self._run(lengths, start, len(lengths), dtype)
 
-    def _run(self, lengths: list[int], start: int, end: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _run(
+        self, lengths: list[int], start: int, end: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """A batch of adjacent sequences. Those of one length are in its layout already."""
         if len({*lengths[start:end]}) > 1:
-            return self.batch(torch.arange(start, end, device="cpu"))
+            return self.batch(torch.arange(start, end, device="cpu"), dtype)
         first, shape = start and int(self._starts[start]), (end - start, lengths[start])
         x = self.frames[first : first + math.prod(shape)].unflatten(0, shape)
-        return x.to(torch.float32, copy=True), self.lengths[start:end], self.labels[start:end]
+        return x.to(dtype, copy=True), self.lengths[start:end], self.labels[start:end]
 
 
 def collate_sequences(samples: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor, Any]:

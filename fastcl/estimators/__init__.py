@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastcl.estimators.classifiers import FeatureClassifier, SequenceClassifier, load
+    from fastcl.estimators.provenance import Provenance
 
-__all__ = ["FeatureClassifier", "SequenceClassifier", "load"]
+__all__ = ["FeatureClassifier", "Provenance", "SequenceClassifier", "load"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,14 @@
-"""What the two classifiers share: their calls, their first samples and their files."""
+"""What the classifiers share: their calls and their files."""
 
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
+import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -20,19 +22,26 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fastcl._checks import checked_non_negative, checked_positive
-from fastcl._devices import cpu_by_default
-from fastcl._precision import without_autocast
+from fastcl._stored import classifiers as stored
+from fastcl._stored import pickles
+from fastcl.analytic.features import Columns
+from fastcl.analytic.model import Batch, Model
 from fastcl.data import Sequences
+from fastcl.data._labels import label_order
 from fastcl.data.recordings import are_one_rate
 from fastcl.data.storage import replacing, save_tensors
-from fastcl.estimators import _first_samples as first
-from fastcl.estimators._answers import novelty_limit
-from fastcl.estimators._inputs import Array, labels_like, labels_of, weights_of
-from fastcl.estimators.knowledge import Knowledge
-from fastcl.estimators.models import AnalyticModel, Model
+from fastcl.estimators._host import working_on_cpu
+from fastcl.estimators.gim.model import GimModel
+from fastcl.estimators.inputs import Array
+from fastcl.estimators.labels import as_array, labels_like, labels_of, weights_of
+from fastcl.estimators.learned import Learned, batches_of
+from fastcl.estimators.provenance import Provenance
 
-CLASSIFIER_FORMAT = 3
+CLASSIFIER_FORMAT = 4
 PROGRESS_LAYOUT = "Learning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+Knowledge = pickles.Record  # Released pickles look for it here.
+
+_SAMPLES_TO_RECOGNISE = 100
 _log = logging.getLogger(__name__)
 
 
@@ -42,82 +51,113 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     random_state: Any
     verbose: bool
     max_novelty: float | None = None
-    _table: dict[str, Any]  # how `fastcl learn` read its tables
-    _models: ClassVar[Mapping[str, Any]]  # by the name under which they are stored
+    _learned: Learned
+    _stored_as: ClassVar[str]  # the class that `load` gives, also for a subclass
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Starts afresh, and learns these samples. One from `blank` keeps its features."""
         with self._changing():
-            known = getattr(self, "_knowledge", None)
-            is_blank = known is not None and not len(known.labels)
-            return self._learn(X, y, sample_weight, None, known if is_blank else None)
+            learned = vars(self).get("_learned")
+            start = learned if learned and learned.is_blank else None
+            return self._learn(X, y, sample_weight, None, start)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learns new labels, more of old labels, or both.
 
-        The first samples set the scaling. They are kept until ten different ones of two classes
-        have come. Any `classes` get their columns now, with a probability of 0 until they come.
+        Any `classes` get their columns now, with a probability of 0 until they come.
         """
         with self._changing():
-            return self._learn(X, y, sample_weight, classes, getattr(self, "_knowledge", None))
+            return self._learn(X, y, sample_weight, classes, vars(self).get("_learned"))
 
-    def predict(self, X: Any) -> Array:
-        """The likeliest label of each sample."""
-        samples, known = self._checked(X), self._knowledge
-        probabilities, _ = self._answer(samples, known, with_novelty=False)
-        if (rows := np.flatnonzero(np.isnan(probabilities).any(1))).size:
-            raise ValueError(f"sample {rows[0]} has no label, since the model diverges on it")
-        return known.labels[known.columns[probabilities.argmax(1)]]
+    def predict(self, X: Any, *, unknown: Any = ...) -> Array:
+        """The likeliest label of each sample, or `unknown` for one above `max_novelty`."""
+        learned, refuses = self._taught(), unknown is not ...
+        limit = self._checked_max_novelty() if refuses else None
+        if refuses and limit is None:
+            raise ValueError("unknown needs a limit on novelty; call set_max_novelty first")
+        probabilities, novelty = self._answers(X, learned, with_novelty=refuses)
+        if np.isnan(probabilities).any():
+            row = np.isnan(probabilities).any(1).argmax()
+            raise ValueError(f"sample {row} has no label, since the model diverges on it")
+        places = probabilities.argmax(1)
+        if limit is None:
+            return learned.classes[places]
+        return as_array([*learned.classes.tolist(), unknown])[np.where(novelty > limit, -1, places)]
 
     def predict_proba(self, X: Any) -> Array:
         """[N, C], with columns that follow `classes_`."""
-        return self._answer(self._checked(X), self._knowledge, with_novelty=False)[0]
+        return self._answers(X, self._taught(), with_novelty=False)[0]
 
     def novelty(self, X: Any) -> Array:
         """[N], and high for a sample of none of the known classes."""
-        return self._answer(self._checked(X), self._knowledge, with_novelty=True)[1]
+        return self._answers(X, self._taught(), with_novelty=True)[1]
+
+    def answers(self, X: Any) -> tuple[Array, Array]:
+        """`predict_proba` and `novelty`, for little more than the cost of one."""
+        return self._answers(X, self._taught(), with_novelty=True)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the samples that get their own label."""
+        given = self.predict(X).tolist()
+        truth = labels_of(y, X, len(given), self._learned.labels)
+        hits = [ours == theirs for ours, theirs in zip(given, truth, strict=True)]
+        with working_on_cpu():
+            return float(np.average(hits, weights=weights_of(sample_weight, X, len(hits)).numpy()))
 
     def set_max_novelty(self, X: Any, false_refusals: float = 0.05) -> Self:
         """Sets `max_novelty` so that this share of samples like `X` lies above it, on average.
 
         `X` has samples of known classes that the model has not learned.
         """
-        self.max_novelty = novelty_limit(self.novelty(X), false_refusals)
+        if not checked_positive("false_refusals", false_refusals) < 1:
+            raise ValueError(f"false_refusals must be below 1, got {false_refusals}")
+        with self._changing():
+            learned = self._taught()
+            samples = self._read(X, learned)
+            above = int(false_refusals * (len(samples) + 1) + 1e-9)
+            if not above:
+                least = math.ceil(1 / false_refusals) - 1
+                raise ValueError(
+                    f"that rate needs {least:,} held-out samples, got {len(samples):,}"
+                )
+            if isinstance(learned.model, Model) and _seems_learned(learned.model, samples):
+                raise ValueError(
+                    "the model has learned these samples, so their limit would refuse most others; "
+                    "pass held-out ones"
+                )
+            self.max_novelty = float(
+                np.sort(learned.answers(samples, with_novelty=True)[1])[-above]
+            )
         return self
 
     def blank(self) -> Self:
-        """An untaught classifier with the same features, whose learning can be merged into this.
-
-        So this one's scaling is fixed from now on, however few samples it has.
-        """
-        with self._changing():
-            self._adopt(dataclasses.replace(self._sums("blank"), held=None, is_fixed=True))
-            other = copy.copy(self)
-            other._adopt(self._knowledge.blank())
-            return other
+        """An untaught classifier with the same features, which its `fit` keeps."""
+        learned = self._analytic("blank")
+        other = copy.copy(self)
+        return other._adopt(learned.blank())
 
     def merge(self, other: "Classifier") -> Self:
-        """Adds all that `other` has learned. It must have the same features, as from `blank`."""
+        """Adds all that `other` has learned. It must have the same seed and shape."""
         with self._changing():
-            self._adopt(self._sums("merge").plus(self._alike(other)))
-            self._table = getattr(other, "_table", {}) | getattr(self, "_table", {})
-            return self
+            return self._change_to(self._analytic("merge") + self._alike(other))
 
-    def subtract(self, other: "Classifier") -> Self:
-        """Takes away all that `other` has learned, or raises if the sums show it never came."""
+    def subtract(self, other: "Classifier", *, as_merged: bool = False) -> Self:
+        """Takes away all that `other` has learned, or raises if the sums show it never came.
+
+        With `as_merged`, the record must show its merge, and any renaming or decay since then is
+        followed.
+        """
         with self._changing():
-            return self._adopt(self._sums("subtract").minus(self._alike(other)))
+            ours, theirs = self._analytic("subtract"), self._alike(other)
+            return self._change_to(ours.without_merged(theirs) if as_merged else ours - theirs)
 
     def unlearn(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Takes back these samples, which must have been learned with these labels and weights."""
         with self._changing():
-            known = self._sums("unlearn")
-            samples, y, weights = self._labelled(X, y, sample_weight, known)
-            taken = known.blank().with_labels(y)
-            samples = dataclasses.replace(samples, labels=torch.from_numpy(taken.places(y)))
-            held = None if known.held is None else first.as_tally(samples, weights)
-            taken = dataclasses.replace(self._taught(taken, samples, weights), held=held)
-            return self._adopt(self._rescaled(known.minus(taken)))
+            learned = self._analytic("unlearn")
+            samples, labels, weights = self._labelled(X, y, sample_weight, learned)
+            taken = self._with_samples(learned.blank().model, samples, labels, weights)
+            return self._change_to(learned.with_model(learned.model - taken, learned.provenance))
 
     def forget(self, labels: Any) -> Self:
         """Removes these classes, with no need for their samples.
@@ -125,78 +165,113 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         A GIM only stops predicting them until they are learned again, since its experts stay.
         """
         with self._changing():
-            check_is_fitted(self)
-            known = self._knowledge
-            gone = np.isin(known.labels, self._known(labels, "forget"))
-            if not (known.answering & ~gone).any():
+            learned, gone = self._fitted(), self._known(labels, "forget")
+            if not {*learned.model.labels} - {*gone}:
                 raise ValueError("a model cannot forget all of its labels")
-            if isinstance(known.model, AnalyticModel):
-                return self._adopt(self._rescaled(known.without(gone)))
-            targets = np.where(gone, -1, np.arange(len(gone))).tolist()
-            held, files = (
-                known.held and known.held.relabelled(targets),
-                known.files.relabelled(targets),
-            )
-            known = dataclasses.replace(known, shown=known.shown & ~gone, held=held, files=files)
-            return self._adopt(self._rescaled(known))
+            return self._change_to(learned.without(gone)) if gone else self
 
     def rename(self, names: Mapping[Any, Any]) -> Self:
         """Gives each old label its new one. Classes that get the same label become one."""
         with self._changing():
-            check_is_fitted(self)
-            known, old = self._knowledge, self._known(names, "rename")
-            is_whole = len(old) == len(known.labels)  # Then the labels may change their kind.
-            new = labels_like([*names.values()], None if is_whole else known.labels)
-            if isinstance(known.model, AnalyticModel):
-                known = known.without(~known.shown & np.isin(known.labels, new))
-            renamed = dict(zip(old.tolist(), new.tolist(), strict=True))
-            every = [renamed.get(label, label) for label in known.labels.tolist()]
-            labels = [*dict.fromkeys(every)]
-            targets = np.array([labels.index(label) for label in every], np.int64)
-            return self._adopt(known.relabelled(targets, np.array(labels)))
+            learned, old = self._fitted(), self._known(names, "rename")
+            is_whole = len(old) == len(learned.labels)  # Then the labels may change their kind.
+            new = labels_like([*names.values()], [] if is_whole else learned.labels)
+            return self._change_to(learned.renamed(dict(zip(old, new, strict=True))))
 
     def decay(self, factor: float) -> Self:
         """Multiplies the weight of every sample so far by `factor`, which is at most 1."""
         if checked_positive("factor", factor) > 1:
             raise ValueError(f"factor must be at most 1, got {factor}")
         with self._changing():
-            return self._adopt(self._sums("decay").times(float(factor)))
+            return self._change_to(self._analytic("decay") * float(factor))
+
+    def has_features_of(self, other: "Classifier") -> bool:
+        """Whether the two can merge."""
+        ours, theirs = (each._analytic("merging").model.features for each in (self, other))
+        return bool(ours == theirs) and {*self._channels()} == {*other._channels()}
+
+    @property
+    def provenance_(self) -> Provenance:
+        """The record of what it has learned."""
+        return self._fitted().provenance
+
+    @provenance_.setter
+    def provenance_(self, provenance: Provenance) -> None:
+        with self._changing():
+            self._adopt(dataclasses.replace(self._fitted(), provenance=provenance))
+
+    def summary(self) -> str:
+        """Its method, channels, record and classes, as `fastcl inspect` prints them."""
+        learned = self._fitted()
+        lines = [f"{name}: {fact}" for name, fact in self._facts().items() if fact is not None]
+        lines += [*learned.provenance.summary().splitlines(), f"Classes: {len(learned.classes):,}"]
+        counts = learned.hidden | dict(zip(learned.classes.tolist(), learned.counts, strict=True))
+        width = max((len(str(label)) for label in counts), default=0)
+        for label in sorted(counts, key=lambda label: label_order(str(label))):
+            hint = ", only hidden" if label in learned.hidden else ""
+            lines.append(f"  {label!s:<{width}}  {round(counts[label], 3):,.10g}{hint}")
+        return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load`, whole or not at all. It holds no code."""
-        check_is_fitted(self)
         save_tensors(Path(path), "classifier", CLASSIFIER_FORMAT, self._state())
 
-    @cpu_by_default()
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes one ONNX file that needs neither fastcl nor torch. It needs the extra `onnx`."""
-        from fastcl.estimators.export import as_onnx
+        from fastcl.estimators.export import as_onnx, described
 
-        check_is_fitted(self)
-        _check_taught(known := self._knowledge)
-        content = as_onnx(known, self._channel_order(), self._metadata())
+        with working_on_cpu():
+            content = as_onnx(described(self._taught(), self._channel_order(), self._metadata()))
         with replacing(Path(path)) as file:
             file.write(content)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_lock"}
+    def __copy__(self) -> Self:
+        """What has been learned never changes in place, so a copy can share it."""
+        other = object.__new__(type(self))
+        other.__dict__.update(
+            {name: value for name, value in vars(self).items() if name != "_lock"}
+        )
+        return other
 
-    def _read(self, X: Any, is_first: bool) -> Sequences:
-        """On the first call, also sets `n_features_in_`, and any `feature_names_in_`."""
+    def __getstate__(self) -> dict[str, Any]:
+        """What it has learned is pickled as `save` writes it."""
+        state = {name: value for name, value in super().__getstate__().items() if name != "_lock"}
+        if "_learned" in state:
+            with working_on_cpu():
+                state["_learned"] = state["_learned"].state()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with working_on_cpu():
+            state = pickles.upgraded(state, self._stored_as, self._defaults())
+            super().__setstate__(state)
+            if "_learned" in state:
+                self._adopt(Learned.from_state(state["_learned"]))
+
+    def _read(self, X: Any, learned: Learned | None) -> Sequences:
+        """With nothing `learned`, it also sets `n_features_in_` and any `feature_names_in_`."""
         raise NotImplementedError
 
-    def _start(self, samples: Sequences, seed: int) -> Model:
+    def _untaught(self, samples: Sequences, seed: int) -> Model | GimModel:
         raise NotImplementedError
 
     def _channel_order(self) -> list[int] | None:
         """The user's channel for each of the model's, or None for vectors."""
         return None
 
+    def _facts(self) -> dict[str, Any]:
+        channels = self._channels() or [self.n_features_in_]
+        return {
+            "Method": getattr(self, "method", "features"),
+            "Channels": ", ".join(map(str, channels)),
+            "Max novelty": self.max_novelty,
+        }
+
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """One change at a time. Predictions do not wait, since `Knowledge` is only replaced."""
+        """One change at a time. Predictions do not wait, since `Learned` is only replaced."""
         lock = self.__dict__.setdefault("_lock", threading.RLock())
-        with lock, cpu_by_default(), without_autocast(torch.device("cpu")):
+        with lock, working_on_cpu():
             before = dict(vars(self))
             try:
                 yield
@@ -204,126 +279,127 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 self.__dict__ = before
                 raise
 
-    @cpu_by_default()
-    def _checked(self, X: Any) -> Sequences:
-        check_is_fitted(self)
-        return self._read(X, is_first=False)
+    def _answers(self, X: Any, learned: Learned, with_novelty: bool) -> tuple[Array, Array]:
+        with working_on_cpu():
+            return learned.answers(self._read(X, learned), with_novelty)
 
-    @cpu_by_default()
-    def _answer(
-        self, samples: Sequences, known: Knowledge, with_novelty: bool
-    ) -> tuple[Array, Array]:
-        _check_taught(known)
-        with without_autocast(torch.device("cpu")):
-            return known.answer(samples, with_novelty)
+    def _fitted(self) -> Learned:
+        if "_learned" not in vars(self):
+            check_is_fitted(self, "_learned")
+        return self._learned
 
-    def _sums(self, call: str) -> Knowledge:
-        check_is_fitted(self)
-        if not isinstance(self._knowledge.model, AnalyticModel):
+    def _taught(self) -> Learned:
+        learned = self._fitted()
+        if not learned.columns:
+            raise NotFittedError("the classifier is blank; teach it, or merge another into it")
+        return learned
+
+    def _analytic(self, call: str) -> Learned:
+        learned = self._fitted()
+        if not isinstance(learned.model, Model):
             raise ValueError(f"{call} needs an analytic model, since a GIM cannot do it exactly")
-        return self._knowledge
+        return learned
 
-    def _alike(self, other: Any) -> Knowledge:
+    def _alike(self, other: Any) -> Learned:
+        """What `other` has learned, with labels of our kind."""
         if not isinstance(other, Classifier):
             raise TypeError(f"other must be a classifier of fastcl, got {type(other).__name__}")
-        theirs: Knowledge = other._sums("other")
-        ours: Any = self._knowledge.model
-        if not ours.has_features_of(theirs.model) or self._channels() != other._channels():
-            raise ValueError("the models have unlike features; start each from one model's blank()")
-        windows = {getattr(each, "_table", {}).get("window", 0) for each in (self, other)} - {0}
-        if len(windows) > 1:
+        tables = [each.provenance_.table for each in (self, other)]
+        if len(windows := {table["window"] for table in tables if "window" in table}) > 1:
             raise ValueError(f"the models have unlike windows, of {sorted(windows)} rows")
-        periods = [getattr(each, "_table", {}).get("period") for each in (self, other)]
-        if not are_one_rate(*periods):
+        if not self.has_features_of(other):
+            raise ValueError(
+                "the models have unlike features; give both the same random_state, features, "
+                "channels and length, or start one from the other's blank()"
+            )
+        if not are_one_rate(*(periods := [table.get("period") for table in tables])):
             raise ValueError(f"the models have unlike sampling rates, with periods of {periods}")
-        labels = labels_like(theirs.labels, self._knowledge.labels)
-        return dataclasses.replace(theirs, labels=labels, held=None)  # So the scaling is fixed.
+        theirs = other._learned
+        labels = labels_like(theirs.labels, self._learned.labels)
+        return theirs.renamed(dict(zip(theirs.labels, labels, strict=True)))
 
-    def _channels(self) -> set[str]:
-        return {*getattr(self, "feature_names_in_", ())}
+    def _channels(self) -> list[str]:
+        return [*map(str, getattr(self, "feature_names_in_", ()))]
 
-    def _known(self, labels: Any, call: str) -> Array:
-        known = self._knowledge.labels
+    def _known(self, labels: Any, call: str) -> list[Any]:
+        known = self._learned.labels
         wanted = labels_like([labels] if np.isscalar(labels) else [*labels], known)
-        if unknown := [label for label in wanted.tolist() if label not in known.tolist()]:
+        if unknown := [label for label in wanted if label not in known]:
             raise ValueError(f"the model has no label {unknown[0]!r} to {call}")
         return wanted
 
     def _labelled(
-        self, X: Any, y: Any, sample_weight: Any, known: Knowledge | None
-    ) -> tuple[Sequences, Array, Tensor]:
+        self, X: Any, y: Any, sample_weight: Any, learned: Learned | None
+    ) -> tuple[Sequences, list[Any], Tensor]:
         """Without the samples of no weight."""
-        samples = self._read(X, is_first=known is None)
-        y = labels_of(y, len(samples), None if known is None else known.labels)
-        weights = weights_of(sample_weight, len(samples))
-        if not weights.all():
-            rows = weights.nonzero()[:, 0]
-            samples, y, weights = samples.take(rows), y[rows.numpy()], weights[rows]
-        return samples, y, weights
+        samples = self._read(X, learned)
+        labels = labels_of(y, X, len(samples), learned.labels if learned else [])
+        weights = weights_of(sample_weight, X, len(samples))
+        if weights.all():
+            return samples, labels, weights
+        rows = weights.nonzero()[:, 0]
+        return samples.take(rows), [labels[row] for row in rows.tolist()], weights[rows]
 
     def _learn(
-        self, X: Any, y: Any, sample_weight: Any, classes: Any, known: Knowledge | None
+        self, X: Any, y: Any, sample_weight: Any, classes: Any, learned: Learned | None
     ) -> Self:
         self._checked_max_novelty()
-        samples, y, weights = self._labelled(X, y, sample_weight, known)
-        labels = np.unique(y if classes is None else np.append(y, labels_like(classes, y)))
-        if known is None:
-            samples = dataclasses.replace(samples, labels=torch.from_numpy(labels.searchsorted(y)))
+        samples, labels, weights = self._labelled(X, y, sample_weight, learned)
+        declared = [] if classes is None else labels_like(classes, labels)
+        if learned is None:
             seed = int(check_random_state(self.random_state).randint(2**31))
-            return self._adopt(self._started(samples, weights, labels, seed))
-        known = known.with_labels(labels)
-        samples = dataclasses.replace(samples, labels=torch.from_numpy(known.places(y)))
-        if known.held is None:
-            known = self._unless_quiet(known, samples, weights)
-            return self._adopt(self._taught(known, samples, weights))
-        held = known.held.plus(first.as_tally(samples, weights))
-        if first.changes_little(known.held, held):
-            return self._adopt(
-                dataclasses.replace(self._taught(known, samples, weights), held=held)
+            learned = Learned(self._untaught(samples, seed))
+
+        shortest, longest = map(int, samples.lengths.aminmax())
+        provenance = learned.provenance.with_lengths(shortest, longest)
+        if not learned.model.labels:
+            provenance = dataclasses.replace(provenance, shortest=shortest, longest=longest)
+        model = self._with_samples(learned.model, samples, labels, weights)
+        return self._change_to(Learned(model, provenance, tuple({*learned.declared, *declared})))
+
+    def _with_samples(
+        self, model: Any, samples: Sequences, labels: list[Any], weights: Tensor
+    ) -> Any:
+        with self._progress() as show:
+            if isinstance(model, GimModel):
+                return model.learned(samples, labels, show)
+
+            # A batch costs something for each class in it, so the classes come one after another.
+            order = sorted(range(len(labels)), key=labels.__getitem__)
+            if order != [*range(len(order))]:
+                samples, weights = samples.take(torch.tensor(order)), weights[order]
+                labels = sorted(labels)
+
+            def batches() -> Iterator[Batch]:
+                for rows, x, lengths in batches_of(samples):
+                    yield model.features(x, lengths), labels[rows], weights[rows]
+                    show(rows.stop / len(samples))
+
+            return model.learned(batches())
+
+    @contextlib.contextmanager
+    def _progress(self) -> Iterator[Callable[[float], None]]:
+        """A function that is told the share of the work that is done."""
+        if not self.verbose:
+            yield lambda share: None
+            return
+        with tqdm(total=1.0, bar_format=PROGRESS_LAYOUT) as bar:
+            yield lambda share: bar.update(min(share, 1) - bar.n)
+
+    def _change_to(self, learned: Learned) -> Self:
+        before = vars(self).get("_learned")
+        had_old_scale = before and before.stored and before.stored.ridge
+        if had_old_scale and not learned.stored and self.max_novelty is not None:
+            _log.warning(
+                "The model's limit on novelty was on an earlier release's scale, and is removed. "
+                "Set it anew, with set_max_novelty or --false-refusals."
             )
-        return self._adopt(self._rescaled(dataclasses.replace(known, held=held)))
+            self.max_novelty = None
+        return self._adopt(learned)
 
-    def _started(self, samples: Sequences, weights: Tensor, labels: Array, seed: int) -> Knowledge:
-        distinct = first.distinct(samples)
-        known = Knowledge.untaught(self._start(distinct, seed), labels, seed)
-        held = None if first.are_enough(distinct) else first.as_tally(samples, weights)
-        return dataclasses.replace(self._taught(known, samples, weights), held=held, is_fixed=False)
-
-    def _unless_quiet(self, known: Knowledge, samples: Sequences, weights: Tensor) -> Knowledge:
-        """Samples that outweigh all before them, and are far louder, set the scaling anew."""
-        quiet, is_most = known.model, float(weights.sum()) >= known.counts.sum()
-        if known.is_fixed or not (is_most and isinstance(quiet, AnalyticModel)):
-            return known
-        if not first.were_quiet(quiet.scaling, samples):
-            return known
-        _log.warning(
-            "These samples are far louder than all before them, so they set the scaling anew. "
-            "To tell the earlier classes apart by their levels, teach them again."
-        )
-        model: Any = self._start(first.distinct(samples), known.seed)
-        return dataclasses.replace(known, model=model.after_quiet(quiet, known.shortest))
-
-    def _rescaled(self, known: Knowledge) -> Knowledge:
-        """Starts over with the samples that are held, if any are."""
-        if not known.held:
-            return known
-        samples, weights = first.as_samples(known.held, self.n_features_in_)
-        started = self._started(samples, weights, known.labels, known.seed)
-        return dataclasses.replace(started, shown=known.shown, files=known.files)
-
-    def _taught(self, known: Knowledge, samples: Sequences, weights: Tensor) -> Knowledge:
-        with (
-            tqdm(total=1.0, bar_format=PROGRESS_LAYOUT)
-            if self.verbose
-            else contextlib.nullcontext() as bar
-        ):
-            return known.learned(
-                samples, weights, lambda share: bar and bar.update(min(share, 1) - bar.n)
-            )
-
-    def _adopt(self, known: Knowledge) -> Self:
-        counts = known.counts[known.columns]
-        self._knowledge, self.classes_ = known, known.labels[known.columns]
+    def _adopt(self, learned: Learned) -> Self:
+        counts = learned.counts
+        self._learned, self.classes_ = learned, learned.classes
         self.class_count_ = counts if (counts % 1).any() else counts.astype(np.int64)
         return self
 
@@ -332,48 +408,51 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return None if limit is None else checked_non_negative("max_novelty", limit)
 
     def _metadata(self) -> dict[str, Any]:
-        names = getattr(self, "feature_names_in_", None)
         optional = {
-            "channels": None if names is None else names.tolist(),
+            "channels": self._channels() or None,
             "max_novelty": self._checked_max_novelty(),
         }
         given = {name: value for name, value in optional.items() if value is not None}
-        return {"classes": self.classes_.tolist(), **given, **getattr(self, "_table", {})}
+        return {"classes": self.classes_.tolist(), **given, **self.provenance_.table}
 
-    @cpu_by_default()
     def _state(self) -> dict[str, Any]:
-        known, names = self._knowledge, getattr(self, "feature_names_in_", None)
-        parameters = self.get_params() | {"verbose": False}
-        parameters["max_novelty"] = self._checked_max_novelty()
+        parameters = {name: getattr(self, name) for name in self._defaults()}
+        parameters |= {"verbose": False, "max_novelty": self._checked_max_novelty()}
         if isinstance(self.random_state, np.random.RandomState):
             parameters["random_state"] = None
-        return {
-            "class": next(c.__name__ for c in type(self).__mro__ if "_models" in vars(c)),
-            "parameters": {
-                k: v.item() if isinstance(v, np.generic) else v for k, v in parameters.items()
-            },
-            "model_type": next(k for k, cls in self._models.items() if type(known.model) is cls),
-            **known.state(),
-            "channels": None if names is None else [str(name) for name in names],
-            "table": getattr(self, "_table", {}),
-        }
+        for name, value in parameters.items():
+            parameters[name] = value.item() if isinstance(value, np.generic) else value
+        with working_on_cpu():
+            learned = self._fitted().state()
+        channels = self._channels() or None
+        return {"class": self._stored_as, "parameters": parameters, "channels": channels, **learned}
 
     @classmethod
     def _from_state(cls, state: Mapping[str, Any]) -> Self:
-        model = cls._models[state["model_type"]].from_state(state["model"])
-        self = cls._knowing(Knowledge.from_state(model, state), **state["parameters"])
-        self._table = dict(state["table"])
+        with working_on_cpu():
+            state = stored.upgraded(state)
+            self = cls._of(Learned.from_state(state), **state["parameters"])
         if state["channels"] is not None:
             self.feature_names_in_ = np.array(state["channels"], object)
         return self
 
     @classmethod
-    def _knowing(cls, known: Knowledge, **parameters: Any) -> Self:
-        self = cls(**parameters)._adopt(known)
-        self.n_features_in_ = len(known.model.scaling.centre)
+    def _of(cls, learned: Learned, **parameters: Any) -> Self:
+        self, model = cls(**parameters)._adopt(learned), learned.model
+        is_gim = isinstance(model, GimModel)
+        self.n_features_in_ = model.gim.experts.input_size if is_gim else model.features.channels
         return self
 
+    @classmethod
+    @functools.cache
+    def _defaults(cls) -> dict[str, Any]:
+        """Of each argument of the class that `load` gives."""
+        stored_as = next(base for base in cls.__mro__ if base.__name__ == cls._stored_as)
+        return stored_as().get_params()
 
-def _check_taught(known: Knowledge) -> None:
-    if isinstance(known.model, AnalyticModel) and not known.counts[known.shown].any():
-        raise NotFittedError("the classifier is blank; teach it, or merge another into it")
+
+def _seems_learned(model: Model, samples: Sequences) -> bool:
+    step = math.ceil(len(samples) / _SAMPLES_TO_RECOGNISE)
+    some = samples.take(torch.arange(0, len(samples), step))
+    columns = [model.features(x, lengths) for _, x, lengths in batches_of(some)]
+    return model.seems_to_hold(Columns.joined(columns))

@@ -3,31 +3,39 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import validate_data
 
-from fastcl._checks import check_choice, checked_count, one_line
-from fastcl._devices import cpu_by_default
-from fastcl.data import DataError, Scaling, Sequences
+from fastcl._checks import check_choice, checked_count, checked_device, one_line
+from fastcl.analytic.features import SequenceFeatures, VectorFeatures
+from fastcl.analytic.model import Model
+from fastcl.data import DataError, Sequences
 from fastcl.data.storage import load_tensors
-from fastcl.estimators._inputs import plain, sequences_of, vectors_of
+from fastcl.estimators._host import working_on_cpu
 from fastcl.estimators.base import CLASSIFIER_FORMAT, Classifier
-from fastcl.estimators.gim_training import make_gim
-from fastcl.estimators.knowledge import Knowledge
-from fastcl.estimators.models import GimModel, Model, SequenceModel, VectorModel
-from fastcl.estimators.recipe import TrainingRecipe
-from fastcl.estimators.saved_model import (
+from fastcl.estimators.gim.model import GimModel
+from fastcl.estimators.gim.recipe import TrainingRecipe
+from fastcl.estimators.gim.saved_model import (
     MODEL_FORMAT,
     SavedModel,
-    doubt_of_lengths,
     model_file,
     saved_model_of,
+    warning_of_lengths,
 )
+from fastcl.estimators.inputs import (
+    Array,
+    is_table_of_numbers,
+    sequences_of,
+    stacked,
+    vectors_of,
+    warn_if_transposed,
+)
+from fastcl.estimators.learned import Learned, batches_of
+from fastcl.estimators.provenance import Provenance
 from fastcl.estimators.stream import SMOOTHING, Stream
 from fastcl.nn.gim import GATES
 
@@ -41,16 +49,19 @@ class SequenceClassifier(Classifier):
     Data frames in a list are matched by their column names. Labels are numbers or text.
 
     Args:
-        method: `"analytic"` is ridge regression on random features. It knows only sums over its
+        method: `"analytic"` is a linear classifier on random features. It knows only sums over its
             samples, so it can also merge and unlearn. `"gim-lmn"` and `"gim-lstm"` train one
             expert of Gated Incremental Memories on each call, as `fastcl run` does.
-        channels_first: Whether `X` is `[N, D, T]`, or a list of `[D, T]`.
+        channels_first: Whether `X` is `[N, D, T]`, or a list of `[D, T]`. By default it is not, and
+            a first call with more channels than steps draws a warning.
+        length: The usual length of a sequence, which sets the dilations of `"analytic"`. By default
+            it is the first call's median. Models of one seed and length can merge.
         features: The random features of `"analytic"`, or of GIM's analytic gate. The model grows
-            with their square, to 58 MB by default, or 33 MB for the gate.
+            with their square.
         gate: GIM's gate: `"analytic"`, or the paper's `"autoencoder"`, which routes worse.
         hidden_size: The units of each of GIM's experts.
         steps: GIM's optimizer steps on each call. By default they follow the data's size.
-        max_novelty: Above this `novelty`, `fastcl predict` gives no label. `save` keeps it.
+        max_novelty: Above this `novelty`, a sample is of no known class. `save` keeps it.
         random_state: Seeds the random features and the training.
         verbose: Whether to show a progress bar.
 
@@ -60,6 +71,7 @@ class SequenceClassifier(Classifier):
         classes_: The labels that it predicts, sorted.
         class_count_: The samples of each, or their weight. A GIM from `fastcl run` starts at 0.
         n_features_in_, feature_names_in_: The number of channels, and any names.
+        provenance_: The record of what it has learned.
 
     Example:
         >>> wave = np.sin(np.arange(30) * np.array([[0.2], [0.9], [2.0]]))
@@ -68,17 +80,14 @@ class SequenceClassifier(Classifier):
         ['slow', 'brisk', 'fast']
     """
 
-    _models: ClassVar[Mapping[str, Any]] = {
-        "sequence": SequenceModel,
-        "reservoir": SequenceModel,  # its name in format 1
-        "gim": GimModel,
-    }
+    _stored_as = "SequenceClassifier"
 
     def __init__(
         self,
         method: str = "analytic",
         *,
-        channels_first: bool = False,
+        channels_first: bool | None = None,
+        length: int | None = None,
         features: int = TrainingRecipe.gate_features,
         gate: str = "analytic",
         hidden_size: int = TrainingRecipe.hidden_size,
@@ -88,7 +97,7 @@ class SequenceClassifier(Classifier):
         verbose: bool = False,
     ) -> None:
         self.method, self.channels_first, self.features = method, channels_first, features
-        self.gate, self.hidden_size, self.steps = gate, hidden_size, steps
+        self.length, self.gate, self.hidden_size, self.steps = length, gate, hidden_size, steps
         self.max_novelty, self.random_state, self.verbose = max_novelty, random_state, verbose
 
     def stream(
@@ -101,12 +110,26 @@ class SequenceClassifier(Classifier):
             hop: The frames from one window to the next. By default the model's own, or `window`.
             smoothing: How many windows' lengths a class usually lasts. 0 turns smoothing off.
         """
-        check_is_fitted(self)
-        known, table = self._knowledge, getattr(self, "_table", {})
-        own = table.get("window", known.longest if known.longest == known.shortest else None)
-        if (window := own if window is None else window) is None:
+        record = self.provenance_
+        if window is None:
+            is_even = record.longest == record.shortest
+            window = record.table.get("window", record.longest if is_even else None)
+        if window is None:
             raise ValueError("the model has no window of its own, so pass one")
-        return Stream(self, window, table.get("hop", window) if hop is None else hop, smoothing)
+        hop = record.table.get("hop", window) if hop is None else hop
+        return Stream(self, window, hop, smoothing)
+
+    def tasks(self, X: Any) -> Array:
+        """For a GIM: the call, counted from 0, whose expert the gate picks for each sample."""
+        learned = self._gim("tasks")
+        with working_on_cpu():
+            batches = batches_of(self._read(X, learned))
+            return np.concatenate([learned.model.tasks(x, n).numpy() for _, x, n in batches])
+
+    def to(self, device: str | torch.device) -> Self:
+        """Moves a GIM to the device on which it is to predict."""
+        self._gim("another device").model.gim.to(checked_device(str(device)))
+        return self
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -114,36 +137,66 @@ class SequenceClassifier(Classifier):
         tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
         return tags
 
-    def _read(self, X: Any, is_first: bool) -> Sequences:
-        known = None if is_first else getattr(self, "feature_names_in_", None)
-        samples, names = sequences_of(X, self.channels_first, known)
-        width = samples.frames.shape[1]
-        if is_first:
-            self.n_features_in_ = width
-            self.__dict__.pop("feature_names_in_", None)
-            if names is not None:
-                self.feature_names_in_ = np.array(names, object)
-        elif width != self.n_features_in_:
+    def _gim(self, wanted: str) -> Learned:
+        learned = self._fitted()
+        if not isinstance(learned.model, GimModel):
+            raise ValueError(f"only a GIM has {wanted}")
+        return learned
+
+    def _read(self, X: Any, learned: Learned | None) -> Sequences:
+        if learned is None:
+            samples = self._read_first(X)
+        else:
+            X = [X] if self._is_one_sequence(X, learned) else X
+            names = getattr(self, "feature_names_in_", None)
+            samples, _ = sequences_of(X, bool(self.channels_first), names)
+        if (width := samples.frames.shape[1]) != self.n_features_in_:
+            layout = "[D, T]" if self.channels_first else "[T, D], unless channels_first is set"
             raise ValueError(
                 f"X has {width} channels, and the model reads {self.n_features_in_}; "
-                f"each sequence must be {'[D, T]' if self.channels_first else '[T, D]'}"
+                f"each sequence must be {layout}"
             )
+        if "feature_names_in_" not in vars(self):
+            return samples
         frames = np.take(samples.frames.numpy(), self._channel_order(), 1)
-        return Sequences(torch.from_numpy(frames), samples.lengths, samples.labels)
+        return dataclasses.replace(samples, frames=torch.from_numpy(frames))
 
-    def _checked(self, X: Any) -> Sequences:
-        samples = super()._checked(X)
-        if doubt := doubt_of_lengths(samples.lengths, self._knowledge.longest):
-            warnings.warn(doubt, RuntimeWarning, stacklevel=3)
+    def _read_first(self, X: Any) -> Sequences:
+        samples, names = sequences_of(X, bool(self.channels_first), None)
+        self.n_features_in_ = samples.frames.shape[1]
+        self.__dict__.pop("feature_names_in_", None)
+        if names is not None:
+            self.feature_names_in_ = np.array(names, object)
+        elif self.channels_first is None:
+            warn_if_transposed(samples)
         return samples
+
+    def _is_one_sequence(self, X: Any, learned: Learned) -> bool:
+        """A table with the model's channels is one, unless it could be sequences of one step."""
+        shape: tuple[int, ...] = getattr(X, "shape", ())
+        if len(shape) != 2 or not is_table_of_numbers(X):
+            return False
+        if self.n_features_in_ == 1:
+            return shape[1] == 1 < (learned.provenance.shortest or 1)
+        return bool(shape[0 if self.channels_first else 1] == self.n_features_in_)
+
+    def _answers(self, X: Any, learned: Learned, with_novelty: bool) -> tuple[Array, Array]:
+        with working_on_cpu():
+            samples = self._read(X, learned)
+            if warning := warning_of_lengths(samples.lengths, learned.provenance.longest):
+                warnings.warn(warning, RuntimeWarning, stacklevel=3)
+            return learned.answers(samples, with_novelty)
 
     def _channel_order(self) -> list[int]:
         """By name, so that the order of a table's columns changes nothing."""
-        names = getattr(self, "feature_names_in_", self.n_features_in_ * [""])
+        names = self._channels() or self.n_features_in_ * [""]
         return sorted(range(len(names)), key=lambda index: names[index].casefold())
 
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | {"Length": _built_with(self._learned.model).get("length")}
+
     def _learn(
-        self, X: Any, y: Any, sample_weight: Any, classes: Any, known: Knowledge | None
+        self, X: Any, y: Any, sample_weight: Any, classes: Any, learned: Learned | None
     ) -> Self:
         check_choice("method", self.method, METHODS)
         if sample_weight is not None and self.method != "analytic":
@@ -151,44 +204,38 @@ class SequenceClassifier(Classifier):
                 "sample_weight needs an analytic model, since a GIM cannot weigh exactly"
             )
         recipe = self._recipe()
-        for name, learned in _built_with(known.model).items() if known else ():
-            if (wanted := getattr(self, name)) != learned:
+        if learned is not None:
+            self._check_unchanged(learned)
+        self._check_nothing_is_idle()
+        if learned is not None and isinstance(learned.model, GimModel):
+            model = dataclasses.replace(learned.model, recipe=recipe)
+            learned = dataclasses.replace(learned, model=model)
+        return super()._learn(X, y, sample_weight, classes, learned)
+
+    def _check_unchanged(self, learned: Learned) -> None:
+        for name, built in _built_with(learned.model).items():
+            if (wanted := getattr(self, name)) not in (built, None):
                 raise ValueError(
-                    f"the model has the {name} {learned}, not {wanted}; fit starts afresh"
+                    f"the model has the {name} {built}, not {wanted}; fit starts afresh"
                 )
-        for name, default in self._idle_defaults().items():
-            if getattr(self, name) != default:
-                setting = 'gate="autoencoder"' if name == "features" else 'method="analytic"'
+
+    def _check_nothing_is_idle(self) -> None:
+        if self.method == "analytic":
+            idle = dict.fromkeys(["gate", "hidden_size", "steps"], 'method="analytic"')
+        else:
+            idle = {"length": f'method="{self.method}"'}
+            idle |= {"features": 'gate="autoencoder"'} if self.gate == "autoencoder" else {}
+        for name, setting in idle.items():
+            if getattr(self, name) != self._defaults()[name]:
                 raise ValueError(f"{name} does nothing with {setting}; leave it out")
-        if known is not None and isinstance(model := known.model, GimModel):
-            known = dataclasses.replace(known, model=dataclasses.replace(model, recipe=recipe))
-        return super()._learn(X, y, sample_weight, classes, known)
 
-    def _idle_defaults(self) -> dict[str, Any]:
-        """The default of each argument that does nothing with the others."""
-        defaults = SequenceClassifier().get_params()
-        if self.method == "analytic":
-            return {name: defaults[name] for name in ("gate", "hidden_size", "steps")}
-        return {"features": defaults["features"]} if self.gate == "autoencoder" else {}
-
-    def _adopt(self, known: Knowledge) -> Self:
-        for name, default in self._idle_defaults().items():  # A stored model may have any values.
-            setattr(self, name, default)
-        return super()._adopt(known)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_knowledge" in state:
-            self._adopt(self._knowledge)
-
-    def _start(self, samples: Sequences, seed: int) -> Model:
+    def _untaught(self, samples: Sequences, seed: int) -> Model | GimModel:
         recipe = self._recipe()
-        if self.method == "analytic":
-            return SequenceModel.fitted_to(samples, recipe.gate_features, seed)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            gim = make_gim(self.n_features_in_, self.method.removeprefix("gim-"), recipe)
-        return GimModel(Scaling.fit(samples.frames), gim, recipe)
+        if self.method != "analytic":
+            return GimModel.untaught(samples, self.method.removeprefix("gim-"), recipe, seed)
+        length = int(samples.lengths.median()) if self.length is None else self.length
+        shape = self.n_features_in_, checked_count("length", length)
+        return Model.blank(SequenceFeatures.drawn(seed, *shape, recipe.gate_features))
 
     def _recipe(self) -> TrainingRecipe:
         check_choice("gate", self.gate, GATES)
@@ -203,13 +250,13 @@ class SequenceClassifier(Classifier):
 class FeatureClassifier(Classifier):
     """Classifies vectors `[N, D]`, such as a frozen network's embeddings, and goes on learning.
 
-    It is ridge regression on random cosines. Its methods and attributes are those of an analytic
-    `SequenceClassifier`.
+    It is a linear classifier on random waves of each vector, and on its plain numbers. Its methods
+    and attributes are those of an analytic `SequenceClassifier`.
 
     Args:
-        features: The random cosines. The model grows with their square, to 33 MB by default.
-        max_novelty: Above this `novelty`, `fastcl predict` gives no label. `save` keeps it.
-        random_state: Seeds the cosines.
+        features: The random waves of its direction. The model grows with their square.
+        max_novelty: Above this `novelty`, a sample is of no known class. `save` keeps it.
+        random_state: Seeds the waves.
         verbose: Whether to show a progress bar.
 
     Example:
@@ -218,7 +265,7 @@ class FeatureClassifier(Classifier):
         ['c', 'a']
     """
 
-    _models: ClassVar[Mapping[str, Any]] = {"vector": VectorModel}
+    _stored_as = "FeatureClassifier"
 
     def __init__(
         self,
@@ -231,14 +278,15 @@ class FeatureClassifier(Classifier):
         self.features, self.max_novelty = features, max_novelty
         self.random_state, self.verbose = random_state, verbose
 
-    def _read(self, X: Any, is_first: bool) -> Sequences:
-        return vectors_of(validate_data(self, plain(X), reset=is_first, dtype=np.float64))
+    def _read(self, X: Any, learned: Learned | None) -> Sequences:
+        return vectors_of(validate_data(self, stacked(X), reset=learned is None, dtype=np.float64))
 
-    def _start(self, samples: Sequences, seed: int) -> Model:
-        return VectorModel.fitted_to(samples, checked_count("features", self.features), seed)
+    def _untaught(self, samples: Sequences, seed: int) -> Model:
+        count = checked_count("features", self.features)
+        return Model.blank(VectorFeatures.drawn(seed, self.n_features_in_, count))
 
 
-@cpu_by_default()
+@working_on_cpu()
 def load(path: str | os.PathLike[str]) -> SequenceClassifier | FeatureClassifier:
     """Opens what `save`, `fastcl learn` or `fastcl run` wrote. No code in the file can run.
 
@@ -257,17 +305,16 @@ def load(path: str | os.PathLike[str]) -> SequenceClassifier | FeatureClassifier
 
 
 def _of_saved_model(saved: SavedModel) -> SequenceClassifier:
-    gim, count = saved.gim, len(saved.class_names)
-    model = GimModel(saved.scaling, gim, TrainingRecipe())
-    shown = np.isin(np.arange(count), gim.classes.tolist())
-    known = Knowledge(model, np.array(saved.class_names), np.zeros(count), shown, 0, saved.longest)
-    return SequenceClassifier._knowing(known, **_built_with(model))
+    names = tuple(saved.class_names)
+    model = GimModel(saved.scaling, saved.gim, TrainingRecipe(), 0, names, len(names) * (0.0,))
+    learned = Learned(model, Provenance(longest=saved.longest))
+    return SequenceClassifier._of(learned, **_built_with(model))
 
 
-def _built_with(model: Model) -> dict[str, Any]:
+def _built_with(model: Model | GimModel) -> dict[str, Any]:
     """The arguments of `SequenceClassifier` that a model keeps from its first call."""
-    if not isinstance(model, GimModel):
-        return {"method": "analytic"}
+    if isinstance(model, Model):
+        return {"method": "analytic", "length": getattr(model.features, "length", None)}
     gim = model.gim
     features = {"features": gim.gate_features} if gim.gate.name == "analytic" else {}
     method, gate = f"gim-{gim.experts.cell}", gim.gate.name

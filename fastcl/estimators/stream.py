@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastcl._checks import checked_count, checked_non_negative
-from fastcl.estimators._inputs import Array, plain
+from fastcl.estimators.inputs import Array, plain
 
-# Both were chosen on validation data.
+# Both were chosen with bench/stream.py, on validation data.
 SMOOTHING, _EVIDENCE_PER_WINDOW = 5, 2
 
 
@@ -61,6 +61,8 @@ class Stream:
             if missing := [name for name in names if name not in frames]:
                 raise ValueError(f"frames lack the channel {missing[0]!r}")
             frames = frames[names].to_numpy().T if classifier.channels_first else frames[names]
+        if np.ma.is_masked(frames):
+            raise ValueError("frames have masked values")
         x = np.asarray(plain(frames), np.float64)
         if x.ndim == 2 and classifier.channels_first:
             x = x.T
@@ -78,12 +80,12 @@ class Stream:
     ) -> tuple[Answer, tuple[list[Any], Array] | None]:
         """The belief is that of a hidden Markov model, in which a class tends to go on."""
         classifier = self._classifier
-        samples = classifier._checked((x.T if classifier.channels_first else x)[None])
-        known, limit = classifier._knowledge, classifier.max_novelty
-        (chances,), (novelty,) = classifier._answer(samples, known, with_novelty=True)
+        learned, limit = classifier._taught(), classifier.max_novelty
+        X = (x.T if classifier.channels_first else x)[None]
+        (chances,), (novelty,) = classifier._answers(X, learned, with_novelty=True)
         if np.isnan(chances).any() or (limit is not None and novelty > limit):
             return Answer(start, None, float(chances.max()), float(novelty)), None
-        labels = known.labels[known.columns].tolist()
+        labels = learned.classes.tolist()
         if self._stays and belief is not None and belief[0] == labels:
             prior = self._stays * belief[1] + (1 - self._stays) / len(labels)
             chances = prior * chances**self._news

@@ -1,6 +1,6 @@
 """Scenarios, recipes, methods, the runner and its reports."""
 
-from fastcl.estimators.saved_model import SavedModel, load_model
+from fastcl.estimators.gim.saved_model import SavedModel, load_model
 from fastcl.experiments.methods import register_method
 from fastcl.experiments.recipe import Setting, SettingError
 from fastcl.experiments.results import Results, Run, load_results

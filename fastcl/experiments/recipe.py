@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastcl._checks import SettingError as SettingError
-from fastcl.estimators.recipe import TrainingRecipe
+from fastcl.estimators.gim.recipe import TrainingRecipe
 from fastcl.nn.gim import GATES
 from fastcl.strategies.embedding import SAMPLINGS
 

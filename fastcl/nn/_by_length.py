@@ -13,7 +13,7 @@ from fastcl.ops._library import is_eager
 
 _FRAMES_AT_ONCE = 2**16
 
-_Result = TypeVar("_Result", Tensor, tuple[Tensor, Tensor])
+_Result = TypeVar("_Result", bound=Tensor | tuple[Tensor, Tensor])
 
 
 def by_length(

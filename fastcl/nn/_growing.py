@@ -13,6 +13,7 @@ class GrowingModule(nn.Module):
     """Follows `.to()` while still empty, and grows to fit a state before loading it."""
 
     _placement: Tensor
+    checks_own_state = False  # If so, a parent leaves the names and shapes of that state to it.
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,7 +69,15 @@ class GrowingModule(nn.Module):
 
 def _required(module: nn.Module) -> dict[str, Any]:
     """Its state without what marks an LMN's form, since either form can load the other."""
-    return {k: v for k, v in module.state_dict().items() if not k.endswith(".scales")}
+    modules = module.named_modules()
+    checked = tuple(
+        f"{name}." for name, part in modules if getattr(part, "checks_own_state", False)
+    )
+    return {
+        name: value
+        for name, value in module.state_dict().items()
+        if not name.endswith(".scales") and not name.startswith(checked)
+    }
 
 
 def freeze(module: nn.Module) -> None:

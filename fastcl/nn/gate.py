@@ -1,7 +1,7 @@
 """Gates pick a task for a sequence. The paper's asks which autoencoder reconstructs it best."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,8 @@ class Gate(nn.Module):
         """What the gate adds to the training loss of the newest task."""
         return 0.0
 
-    def end_task(self, batches: Batches, class_counts: list[int], process_group: Any) -> None:
-        """Is shown the newest task's batches. `class_counts` has one entry for every task."""
+    def end_task(self, batches: Batches, labels: list[list[int]], process_group: Any) -> None:
+        """Is shown the newest task's batches. `labels` has those of every task."""
 
     def awaits_end(self, task_count: int) -> bool:
         """Whether it cannot route among this many tasks before `end_task`."""
@@ -62,26 +62,25 @@ class Gate(nn.Module):
         errors = self.errors(x, lengths)
         return errors.masked_fill(errors.isnan(), math.inf).amin(1)
 
-    def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
-        """What `_weigh` needs. `earlier` is that for the same batch before the latest tasks."""
+    def _evidence(
+        self, x: Tensor, lengths: Tensor | None, labels: Sequence[int], earlier: Any = None
+    ) -> Tensor:
+        """What `_weigh` needs. `labels` names every output of every expert.
+
+        `earlier` is the evidence for the same batch before the latest tasks.
+        """
         raise NotImplementedError
 
-    def _weigh(self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None) -> Tensor:
-        """The log-odds of every output of the `experts`, side by side.
-
-        `labels` numbers those outputs, so that those of one label can count as one.
-        """
+    def _weigh(self, evidence: Tensor, experts: list[Tensor]) -> Tensor:
+        """The log-odds of every output of the `experts`, side by side."""
         raise NotImplementedError
 
     def _overrules_experts(self, evidence: Tensor) -> bool:
         """Whether, for every sample, no expert could move the answer from the largest evidence."""
         return False
 
-    def _novelty(self, x: Tensor, lengths: Tensor | None, labels: Tensor) -> Tensor:
-        return self.novelty(x, lengths)
-
     def _grow_to(self, state: Mapping[str, Any]) -> None:
-        """Before a state is loaded, adds whatever `end_task` would have."""
+        """Is shown its part of a state before any is loaded, and may refuse it."""
 
 
 class AutoencoderGate(Gate):
@@ -137,13 +136,15 @@ class AutoencoderGate(Gate):
             raise RuntimeError("the gate has no autoencoders yet")
         return _errors_of(autoencoders, x, lengths)
 
-    def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
+    def _evidence(
+        self, x: Tensor, lengths: Tensor | None, labels: Sequence[int], earlier: Any = None
+    ) -> Tensor:
         if earlier is None:
             return self.errors(x, lengths)
         added = list(self.autoencoders)[earlier.shape[1] :]
         return torch.cat([earlier, _errors_of(added, x, lengths)], 1) if added else earlier
 
-    def _weigh(self, evidence: Tensor, experts: list[Tensor], labels: Tensor | None) -> Tensor:
+    def _weigh(self, evidence: Tensor, experts: list[Tensor]) -> Tensor:
         """Ratios of errors count, not differences, so the inputs' scale does not matter.
 
         Each expert's favourite gets its task's odds, so the likeliest class is the routed expert's.

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from fastcl._checks import (
 )
 from fastcl._devices import sent
 from fastcl._precision import cast, widened
+from fastcl.analytic.state import part_of
 from fastcl.nn._by_length import by_length
 from fastcl.nn._growing import GrowingModule
 from fastcl.nn.analytic import AnalyticGate
@@ -50,7 +51,7 @@ class GIM(GrowingModule):
         gate: `"autoencoder"`, the paper's, or `"analytic"`, which is better on single sequences.
         memory_size: Memory units of each LMN expert; `hidden_size` by default.
         gate_size: Units of each autoencoder, by default `hidden_size`. With the analytic gate it
-            matters only to load a state of format 1, and is 128 by default.
+            matters only to load a state of the first release, and is 128 by default.
         gate_features: Random features of the analytic gate.
         orthogonality: Weight of the newest LMN's `orthogonality_penalty` in the loss.
         stable_memory: Keeps LMN experts from diverging, under any optimizer and at any length.
@@ -162,10 +163,8 @@ class GIM(GrowingModule):
         each passes its own shard. The autoencoder gate learns in `forward`, and reads no batch.
         """
         self._check_has_tasks()
-        batches = _Relabelled(self, loader)
-        # An iterator must stay one, so that the gate knows it cannot be read twice.
-        once = iter(batches) if isinstance(loader, Iterator) else batches
-        self.gate.end_task(once, [len(classes) for classes in self.task_classes], process_group)
+        labels = [classes.tolist() for classes in self.task_classes]
+        self.gate.end_task(self._relabelled(loader), labels, process_group)
 
     def route(
         self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
@@ -180,7 +179,7 @@ class GIM(GrowingModule):
         To refuse such sequences, set a threshold at a quantile of held-out data's scores.
         """
         self._check_can_route()
-        return self.gate._novelty(x, lengths, torch.cat(self.task_classes))
+        return self._novelty(x, lengths)
 
     @torch.no_grad()
     def predict(
@@ -213,7 +212,7 @@ class GIM(GrowingModule):
         self.experts._check_input(x)
 
         def of_part(x: Tensor, lengths: Tensor | None) -> Tensor:
-            return self._probabilities(self.gate._evidence(x, lengths), self._outputs(x, lengths))
+            return self._probabilities(self._evidence(x, lengths), self._outputs(x, lengths))
 
         return by_length(of_part, x, lengths)
 
@@ -257,7 +256,7 @@ class GIM(GrowingModule):
 
     def _answers_by_odds(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         """The same where each label has one output, so that no probabilities need be added up."""
-        odds = evidence = self.gate._evidence(x, lengths)
+        odds = evidence = self._evidence(x, lengths)
         if not self.gate._overrules_experts(evidence):
             odds = self._log_odds(evidence, self._outputs(x, lengths))
         best, outputs = odds.max(1)
@@ -280,6 +279,23 @@ class GIM(GrowingModule):
             labels[samples], has_answer[samples] = answers
         return labels, has_answer
 
+    def _evidence(self, x: Tensor, lengths: Tensor | None, earlier: Tensor | None = None) -> Tensor:
+        return self.gate._evidence(x, lengths, self._labels, earlier)
+
+    def _novelty(self, x: Tensor, lengths: Tensor | None, hidden: Collection[int] = ()) -> Tensor:
+        """As if these labels were unknown."""
+        if isinstance(self.gate, AnalyticGate):
+            return self.gate._novelty(x, lengths, self._labels, hidden)
+        errors = self.gate.errors(x, lengths)
+        if hidden:
+            errors = errors[:, self._tasks_beyond(hidden)]
+        return errors.masked_fill(errors.isnan(), math.inf).amin(1)
+
+    def _tasks_beyond(self, hidden: Collection[int]) -> list[int]:
+        """Those that have some other label."""
+        tasks = enumerate(self.task_classes)
+        return [task for task, classes in tasks if {*classes.tolist()} - {*hidden}]
+
     def _outputs(self, x: Tensor, lengths: Tensor | None) -> list[Tensor]:
         """Those of each expert, with NaN where it has diverged."""
         experts = self.experts
@@ -295,8 +311,7 @@ class GIM(GrowingModule):
     def _log_odds(self, evidence: Tensor, outputs: list[Tensor]) -> Tensor:
         """Of each output of each expert."""
         experts = [widened(logits).log_softmax(1) for logits in outputs]
-        repeated = self._columns() if len({*self._labels}) < len(self._labels) else None
-        return self.gate._weigh(evidence, experts, repeated)
+        return self.gate._weigh(evidence, experts)
 
     def _columns(self) -> Tensor:
         """The place among `classes` of each output of each expert."""
@@ -315,6 +330,12 @@ class GIM(GrowingModule):
                 raise TypeError(f"loader must yield (x, y) or (x, lengths, y), got {found}")
             x = batch[0].to(self._placement.device) if isinstance(batch[0], Tensor) else batch[0]
             yield x, batch[1] if len(batch) == 3 else None, batch[-1]
+
+    def _relabelled(self, loader: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor | None, Tensor]]:
+        """Its batches, with each label counted from 0 within the newest task."""
+        for x, lengths, y in self._batches_of(loader):
+            positions, known = self._positions_of(y, len(x))
+            yield x, lengths, positions.masked_fill(~known, -1)
 
     def _positions_of(self, y: Tensor, batch: int) -> tuple[Tensor, Tensor]:
         """Each label's place among the newest task's classes, and whether it has one."""
@@ -371,22 +392,10 @@ class GIM(GrowingModule):
         keys = [f"classes_{task}" for task in range(self.task_count)]
         if all(key in state for key in keys):
             self._labels = [label for key in keys for label in state[key].tolist()]
-        self.gate._grow_to({key.removeprefix("gate."): value for key, value in state.items()})
+        self.gate._grow_to(part_of(state, "gate"))
 
 
 def without_idle_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """With the default for each that would do nothing. Stored models and recipes may set those."""
     idle = {} if arguments["gate"] == "analytic" else {"gate_features": _GATE_FEATURES}
     return {**arguments, **idle, **({} if arguments["cell"] == "lmn" else {"orthogonality": 0.0})}
-
-
-class _Relabelled:
-    """A loader's batches, with each label counted from 0 within the newest task."""
-
-    def __init__(self, gim: GIM, loader: Iterable[Any]) -> None:
-        self._gim, self._loader = gim, loader
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor | None, Tensor]]:
-        for x, lengths, y in self._gim._batches_of(self._loader):
-            positions, known = self._gim._positions_of(y, len(x))
-            yield x, lengths, positions.masked_fill(~known, -1)

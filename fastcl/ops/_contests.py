@@ -13,6 +13,7 @@ from fastcl.ops._backend import use_cpu_kernel
 from fastcl.ops._convolution import GROUP, TAPS, Sizes
 from fastcl.ops._extension import addresses, contiguous, launch
 from fastcl.ops._lengths import clean_padding
+from fastcl.ops._library import define
 
 # As in csrc/arguments.h.
 RIVALS, LEVELS, STEEPNESS, LEAST_SIZE = 8, 3, 50.0, 1e-6
@@ -22,7 +23,7 @@ DIFFERENCES, TRIMS = 1, 2  # The bits of a kind. To trim is to skip the steps th
 def pool_contests(
     x: Tensor, lengths: Tensor, weight: Tensor, dilations: Sizes, kinds: Sizes
 ) -> Tensor:
-    """[B, LEVELS + 2, RIVALS, K], on the CPU and with no gradient.
+    """[B, LEVELS + 2, RIVALS, K], with no gradient.
 
     For each filter, that is the share of steps above each level, its mean output where it is the
     largest, and the share where it is the least. `weight` has a column for each of the K contests.
@@ -32,15 +33,10 @@ def pool_contests(
     if len(dilations) != len(kinds) or min(dilations, default=0) < 1:
         raise ValueError(f"each group needs a positive dilation and a kind: {dilations}, {kinds}")
     shape = x.shape[2] + RIVALS * (TAPS + LEVELS), GROUP * len(dilations)
-    if weight.shape != shape or weight.dtype != x.dtype or not (x.is_cpu and weight.is_cpu):
-        raise ValueError(f"weight must be {list(shape)} in {x.dtype}, and all on the CPU")
-    x, weight, lengths = x.detach(), weight.detach(), lengths.long()
-    if not use_cpu_kernel("contest", x):
-        groups = zip(weight.split(GROUP, 1), dilations, kinds, strict=True)
-        return torch.cat([_reference(x, lengths, *group) for group in groups], 3)
-    pooled, kept = x.new_empty(len(x), LEVELS + 2, RIVALS, shape[1]), contiguous(lengths, x, weight)
-    launch("pool_contests", x, (*x.shape, shape[1]), dilations, kinds, *addresses(*kept, pooled))
-    return pooled
+    if weight.shape != shape or (weight.dtype, weight.device) != (x.dtype, x.device):
+        raise ValueError(f"weight must be {list(shape)} in {x.dtype} on {x.device}")
+    pool = _native if use_cpu_kernel("contest", x) else _reference
+    return pool(x.detach(), lengths.long(), weight.detach(), dilations, kinds)
 
 
 def parts_of(group: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,9 +46,18 @@ def parts_of(group: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mix, taps.unflatten(0, (RIVALS, -1)), levels.unflatten(0, (RIVALS, -1))
 
 
-def _reference(x: Tensor, lengths: Tensor, group: Tensor, dilation: int, kind: int) -> Tensor:
+def _reference(
+    x: Tensor, lengths: Tensor, weight: Tensor, dilations: Sizes, kinds: Sizes
+) -> Tensor:
+    groups = zip(weight.split(GROUP, 1), dilations, kinds, strict=True)
+    return torch.cat([_reference_of_group(x, lengths, *group) for group in groups], 3)
+
+
+def _reference_of_group(
+    x: Tensor, lengths: Tensor, group: Tensor, dilation: int, kind: int
+) -> Tensor:
     (mix, taps, levels), T, reach = parts_of(group), x.shape[1], TAPS // 2 * dilation
-    steps, ends = torch.arange(T, device="cpu")[:, None], lengths[:, None, None]
+    steps, ends = torch.arange(T, device=x.device)[:, None], lengths[:, None, None]
     x, real = clean_padding(x - x[:, :1], lengths)
     if kind & DIFFERENCES:
         signal = pad(x.diff(dim=1), (0, 0, 0, 1)).where(steps < ends - 1, 0) @ mix
@@ -75,3 +80,23 @@ def _reference(x: Tensor, lengths: Tensor, group: Tensor, dilation: int, kind: i
     wins = (1 - STEEPNESS * (y.amax(2, keepdim=True) - y) / size).clamp(0, 1) * y.relu() / size
     loses = (1 - STEEPNESS * (y - y.amin(2, keepdim=True)) / size).clamp(0, 1)
     return torch.cat([mean(values) for values in (*above, wins, loses)], 1)
+
+
+def _empty(x: Tensor, lengths: Tensor, weight: Tensor, *_: Sizes) -> Tensor:
+    return x.new_empty((x.shape[0], LEVELS + 2, RIVALS, weight.shape[1]))
+
+
+def _launch(x: Tensor, lengths: Tensor, weight: Tensor, dilations: Sizes, kinds: Sizes) -> Tensor:
+    pooled, kept = _empty(x, lengths, weight), contiguous(lengths, x, weight)
+    sizes = *x.shape, weight.shape[1]
+    launch("pool_contests", x, sizes, dilations, kinds, *addresses(*kept, pooled))
+    return pooled
+
+
+_native = define(
+    "pool_contests(Tensor x, Tensor lengths, Tensor weight, int[] dilations, int[] kinds)"
+    " -> Tensor",
+    _launch,
+    _empty,
+    per_sample=(0, 1),
+)

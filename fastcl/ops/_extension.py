@@ -17,7 +17,7 @@ from fastcl._devices import CPU
 from fastcl._precision import FLOATS, HALVES
 from fastcl.ops._library import untraced
 
-INTERFACE = 10  # Must equal the number in csrc/module.cpp.
+INTERFACE = 11  # Must equal the number in csrc/module.cpp.
 _TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in FLOATS}
 
 

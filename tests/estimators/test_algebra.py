@@ -31,7 +31,7 @@ def vectors(labels, count=12, seed=0):
 
 
 KINDS = {
-    "sequences": (lambda: SequenceClassifier(features=100, random_state=0), sequences),
+    "sequences": (lambda: SequenceClassifier(features=100, length=8, random_state=0), sequences),
     "narrow": (lambda: FeatureClassifier(features=60, random_state=0), vectors),
     "wide": (lambda: FeatureClassifier(features=1100, random_state=0), vectors),
 }
@@ -52,26 +52,38 @@ def reloaded(classifier):
 
 
 CALLS = "learn", "merge", "unlearn", "subtract", "decay", "join", "save", "pickle"
-STEPS = st.tuples(st.sampled_from(CALLS), st.sampled_from([1, 4, 30, 140]), st.integers(0, 99))
+STEPS = st.tuples(st.sampled_from(CALLS), st.sampled_from([1, 4, 30, 140, 600]), st.integers(0, 99))
+
+
+FIRST_CALLS = {
+    "usual": lambda x: x,
+    "at rest": lambda x: 0 * x + [0, 0, 9.81] + 1e-3 * np.sin(1e3 * x),
+    "other units": lambda x: 1000 * x,
+}
 
 
 @kinds
 @pytest.mark.filterwarnings("ignore:.*twice as long")
-@settings(derandomize=True, max_examples=25, deadline=None, suppress_health_check=[*HealthCheck])
-@given(st.lists(STEPS, min_size=3, max_size=9))
-def test_any_order_of_calls_gives_one_fit_on_what_remains(make, data, steps):
+@settings(derandomize=True, max_examples=30, deadline=None, suppress_health_check=[*HealthCheck])
+@given(
+    st.sampled_from([*FIRST_CALLS]),
+    st.sampled_from([1, 12]),
+    st.lists(STEPS, min_size=3, max_size=9),
+)
+def test_any_order_of_calls_gives_one_fit_on_what_remains(make, data, first, size, steps):
     (X, y), (unseen, _) = data(NAMES, 260), data(NAMES, 4, seed=1)
-    classifier, weights = make().fit(X[:12], y[:12]), 1.0 * (np.arange(len(y)) < 12)
-    blank = classifier.blank()
+    for row in range(size):
+        X[row] = FIRST_CALLS[first](X[row])
+    classifier, weights = make().fit(X[:size], y[:size]), 1.0 * (np.arange(len(y)) < size)
     for call, count, seed in steps:
         random = np.random.default_rng(seed)
-        if call in ("learn", "merge"):
+        if call in ("learn", "merge") and not weights.all():
             rows = random.permutation(np.flatnonzero(weights == 0))[:count]
-            lot = X[rows], y[rows], random.choice([0.5, 1, 3], count)
+            lot = X[rows], y[rows], random.choice([0.5, 1, 3], len(rows))
             if call == "learn":
                 classifier.partial_fit(*lot[:2], sample_weight=lot[2])
             else:
-                classifier.merge(reloaded(blank.blank().fit(*lot)))
+                classifier.merge(reloaded(make().fit(*lot)))
             weights[rows] += lot[2]
         elif call in ("unlearn", "subtract") and np.count_nonzero(weights) > 1:
             rows = random.permutation(weights.nonzero()[0])[1 : count + 1]
@@ -79,29 +91,30 @@ def test_any_order_of_calls_gives_one_fit_on_what_remains(make, data, steps):
             if call == "unlearn":
                 classifier.unlearn(*lot)
             else:
-                classifier.subtract(reloaded(blank.blank().fit(*lot)))
+                classifier.subtract(reloaded(make().fit(*lot)))
             weights[rows] = 0
         elif call == "decay":
             classifier, weights = classifier.decay(0.5), 0.5 * weights
         elif call == "join":
             old, new = random.choice(classifier.classes_, 2)
             classifier, y = classifier.rename({old: new}), np.where(y == old, new, y)
-        else:
+        elif call in ("save", "pickle"):
             classifier = (
                 reloaded(classifier) if call == "save" else pickle.loads(pickle.dumps(classifier))
             )
         if seed % 2:  # What it has solved must not go stale.
             classifier.predict(unseen[:1])
-    assert_same(classifier, blank.fit(X, y, weights), unseen)
+    assert_same(classifier, make().fit(X, y, weights), unseen)
 
 
 @kinds
-def test_one_sample_at_a_time_gives_one_fit(make, data):
-    X, y = data(NAMES, 60)
-    classifier = make().fit(X[:200], y[:200])
-    for row in range(200, 300):
+@pytest.mark.parametrize("count", [70, 500])
+def test_one_sample_at_a_time_gives_one_fit(make, data, count):
+    X, y = data(NAMES, count)
+    classifier = make().fit(X[:-100], y[:-100])
+    for row in range(len(y) - 100, len(y)):
         classifier.partial_fit(X[[row]], y[[row]]).predict(X[:1])
-    assert_same(classifier, classifier.blank().fit(X, y), data(NAMES, seed=1)[0])
+    assert_same(classifier, make().fit(X, y), data(NAMES, seed=1)[0])
 
 
 @kinds
@@ -125,11 +138,11 @@ def tensors_in(value):
 
 
 @kinds
-@pytest.mark.parametrize("count", [1, 20])
-def test_a_small_class_that_is_forgotten_leaves_nothing(make, data, count):
-    never = reloaded(make().fit(*data(NAMES[:3], 300)))
+@pytest.mark.parametrize(("others", "count"), [(400, 1), (400, 300), (100, 700)])
+def test_a_class_that_was_kept_apart_is_forgotten_without_a_trace(make, data, others, count):
+    never = reloaded(make().fit(*data(NAMES[:3], others)))
     once = reloaded(copy.copy(never).partial_fit(*data(NAMES[3:4], count))).forget(NAMES[3])
-    once.save("once.pt"), never.decay(1).save("never.pt")  # It solves anew, as the other did.
+    once.save("once.pt"), reloaded(never).decay(1).save("never.pt")  # It solves anew, too.
     assert NAMES[3].encode() not in Path("once.pt").read_bytes()
     for ours, theirs in zip(
         *(tensors_in(torch.load(f)) for f in ("once.pt", "never.pt")), strict=True
@@ -147,19 +160,62 @@ def test_a_large_class_that_is_forgotten_does_not_come_back(make, data):
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
-def test_forgetting_drops_the_samples_that_are_held(name):
-    X, y = gestures(NAMES[:2], 4)
-    CLASSIFIERS[name]().fit(X, y).forget("wave").save("model.pt")
-    content = Path("model.pt").read_bytes()
-    assert [x.tobytes() in content for x in X] == [*(y != "wave")]
+@pytest.mark.parametrize("labels", [NAMES[:1], NAMES[:2]])
+def test_a_file_holds_no_frame(name, labels):
+    X, y = gestures(labels, 4)
+    CLASSIFIERS[name]().fit(X, y).save("model.pt")
+    stored = np.concatenate([t.float().flatten() for t in tensors_in(torch.load("model.pt"))])
+    assert np.isin(np.concatenate(X)[:, :2].astype(np.float32), stored).mean() < 0.1
 
 
-def test_samples_that_are_held_can_be_unlearned():
-    X, y = sequences(NAMES[:2], 4)
-    assert_same(SMALL().fit(X, y).unlearn(X[5:], y[5:]), SMALL().fit(X[:5], y[:5]), X)
+@kinds
+@pytest.mark.parametrize("count", [12, 300])
+@pytest.mark.parametrize("factor", [1e-6, 1e3])
+def test_a_first_lot_in_other_units_is_taken_back_without_harm(make, data, count, factor):
+    (X, y), (wrong, labels) = data(NAMES, count), data(NAMES[:2], 10, seed=2)
+    classifier = reloaded(make().fit(factor * wrong, labels).partial_fit(X, y))
+    classifier.unlearn(factor * wrong, labels)
+    assert_same(classifier, make().fit(X, y), data(NAMES, seed=1)[0])
 
 
-def test_a_blank_is_untaught_and_fixes_the_features():
+@kinds
+@pytest.mark.parametrize("count", [12, 300])
+def test_a_glitch_that_is_taken_back_costs_little(make, data, count):
+    (X, y), test = data(NAMES, count), data(NAMES, 40, seed=1)
+    glitch = [X[0] * [1e25, 1, 1]], y[:1]
+    classifier = reloaded(make().fit(X, y).partial_fit(*glitch)).unlearn(*glitch)
+    assert classifier.score(*test) > make().fit(X, y).score(*test) - 0.05
+
+
+@kinds
+@pytest.mark.parametrize("weight", [1e4, 1e9])
+def test_a_heavy_sample_is_taken_back(make, data, weight):
+    (X, y), (unseen, labels) = data(NAMES), data(NAMES, seed=1)
+    classifier = reloaded(
+        make().fit(X, y).partial_fit(unseen[:1], labels[:1], sample_weight=weight)
+    )
+    assert_same(classifier.unlearn(unseen[:1], labels[:1], weight), make().fit(X, y), unseen)
+
+
+@kinds
+def test_a_class_that_decays_for_years_breaks_nothing(make, data):
+    classifier, (X, y) = make().fit(*data(NAMES)), data(NAMES[1:], seed=1)
+    for _ in range(1500):
+        classifier.decay(0.5)
+    classifier = reloaded(classifier.partial_fit(X, y))
+    assert classifier.classes_.tolist() == sorted(NAMES)
+    assert classifier.score(X, y) > make().fit(X, y).score(X, y) - 0.1
+
+
+@kinds
+def test_a_merge_is_undone_though_the_other_has_forgotten_a_pooled_class(make, data):
+    classifier, (unseen, _) = make().fit(*data(NAMES[:3])), data(NAMES, seed=1)
+    other = make().fit(*data(NAMES[3:4], 1200)).partial_fit(*data(NAMES[4:]))
+    other = reloaded(other).forget(NAMES[3])
+    assert_same(copy.copy(classifier).merge(other).subtract(other), classifier, unseen)
+
+
+def test_a_blank_is_untaught_and_keeps_the_features():
     (X, y), first = sequences(NAMES), SMALL().fit(*sequences(["wave"], 3))
     blank = reloaded(first.blank())
     with pytest.raises(NotFittedError, match="blank"):
@@ -172,7 +228,7 @@ def test_a_blank_is_untaught_and_fixes_the_features():
 def test_unlike_models_are_refused():
     X, y = gestures(NAMES)
     ours, named = SMALL().fit(X, y), [pd.DataFrame(x, columns=[*"abc"]) for x in X]
-    for other in SMALL(random_state=1).fit(X, y), SMALL().fit(X[1:], y[1:]), SMALL().fit(named, y):
+    for other in SMALL(random_state=1).fit(X, y), SMALL(length=99).fit(X, y), SMALL().fit(named, y):
         for call in ours.merge, ours.subtract:
             with pytest.raises(ValueError, match="unlike features"):
                 call(other)
@@ -215,4 +271,6 @@ def test_a_class_that_a_stored_model_hides_goes_when_it_is_learned_or_forgotten(
     path, X = Path(__file__).parents[1] / "stored/classifier-1/features.pt", np.eye(2)
     assert load(path).partial_fit(X, ["c", "c"]).class_count_.tolist() == [4, 4, 2]
     load(path).forget("c").save("model.pt")
-    assert torch.load("model.pt")["labels"] == ["a", "b"]
+    assert torch.load("model.pt")["model"]["labels"] == ["a", "b"]
+    assert "only hidden" in load(path).summary()
+    assert "only hidden" not in load("model.pt").summary()

@@ -46,15 +46,46 @@ def test_a_poor_first_call_does_no_lasting_harm(make, data, first, seed):
     assert load("model.pt").partial_fit(X, y).score(unseen, truth) > joint - 0.02
 
 
-def test_a_few_loud_samples_leave_the_scaling_alone():
+@pytest.mark.parametrize("count", [50, 600])
+def test_loud_vectors_leave_the_others_alone(count):
     X, y = digits(np.random.default_rng(0))
     classifier = FeatureClassifier(features=600, random_state=0).fit(X[:400], y[:400])
-    assert classifier.partial_fit(1e3 * X[:50], 50 * [77]).score(X[400:], y[400:]) > 0.9
+    assert classifier.partial_fit(1e3 * X[:count], count * [77]).score(X[400:], y[400:]) > 0.9
+
+
+def postures(random, count=30):
+    """They differ only in where gravity points, by a few degrees."""
+    y = np.arange(3 * count) % 3
+    levels = np.array([[0.3, 9.6, 2.0], [0.1, 9.8, 0.5], [0.8, 9.7, 1.0]])[y, None]
+    levels = levels + random.normal(0, 0.05, levels.shape)
+    return levels + random.normal(0, 0.03, (len(y), 60, 3)), y
+
+
+@seeds
+@pytest.mark.parametrize(("count", "size"), [(100, 8), (900, 8), (100, 1e4)])
+def test_a_loud_class_leaves_the_quiet_ones_alone(count, size, seed):
+    random = np.random.default_rng(seed)
+    angles = 0.9 * np.arange(60)[:, None] + random.uniform(0, 7, (count + 20, 1, 3))
+    loud = size * (np.sin(angles) + random.normal(0, 0.1, angles.shape))
+    classifier = SMALL(features=600, random_state=seed).fit(*postures(random))
+    classifier.partial_fit(loud[20:], count * [9])
+    assert classifier.score(*postures(random, 100)) > 0.95
+    assert classifier.score(loud[:20], 20 * [9]) == 1
+
+
+@pytest.mark.parametrize("factor", [1e-12, 1e-3, 1e12])
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_units_and_offsets_cost_no_accuracy(factor, offset):
+    random = np.random.default_rng(0)
+    (X, y), (unseen, truth) = shakes(random), shakes(random)
+    classifier = SMALL().fit(factor * (X + offset), y)
+    assert classifier.score(factor * (unseen + offset), truth) > 0.97
 
 
 def test_a_constant_channel_adds_no_noise():
     X, y = shakes(np.random.default_rng(0))
-    X = np.dstack([X, np.full(X.shape[:2], 3.3)])
+    rounding = np.random.default_rng(0).normal(0, 1e-15, X.shape[:2])
+    X = np.dstack([X, 3.3 + rounding])
     classifier = SMALL().fit(X, y)
     np.testing.assert_allclose(classifier.novelty(X.astype("f4")), classifier.novelty(X), atol=1e-3)
 

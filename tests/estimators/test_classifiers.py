@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -85,7 +86,9 @@ def test_order_and_split_change_nothing(make, data):
         np.testing.assert_allclose(result, results[0], atol=1e-4)
 
 
-@pytest.mark.parametrize(("make", "data"), [(SMALL, gestures), (FeatureClassifier, vectors)])
+@pytest.mark.parametrize(
+    ("make", "data"), [(partial(SMALL, length=8), gestures), (FeatureClassifier, vectors)]
+)
 def test_a_first_call_of_one_sample_spoils_nothing_and_is_not_kept(make, data):
     X, y = data(LEVELS)
     make(features=150, random_state=0).partial_fit(X[:1], y[:1]).save("model.pt")
@@ -95,7 +98,7 @@ def test_a_first_call_of_one_sample_spoils_nothing_and_is_not_kept(make, data):
     )
     np.testing.assert_allclose(grown.predict_proba(X), whole.predict_proba(X), atol=1e-4)
     assert X[0].tobytes() not in pickle.dumps(grown)
-    sizes = [len(pickle.dumps(whole.partial_fit(*data(LEVELS, 200)))) for _ in range(2)]
+    sizes = [len(pickle.dumps(whole.partial_fit(*data(LEVELS, 400)))) for _ in range(2)]
     assert abs(sizes[0] - sizes[1]) < 200
 
 
@@ -173,6 +176,7 @@ def test_whole_numbers_and_their_text_are_one_label():
             lambda clf, X, y: clf.set_params(method="gim-lmn").partial_fit(X, y),
             "has the method analytic",
         ),
+        (lambda clf, X, y: clf.set_params(length=99).partial_fit(X, y), "has the length"),
         (lambda clf, X, y: clf.set_params(method="rocket").fit(X, y), "method must be one of"),
         (lambda clf, X, y: clf.forget(["wave", "café"]), "no label 'café'"),
         (lambda clf, X, y: clf.forget(KNOWN), "all of its labels"),
@@ -202,6 +206,7 @@ def test_gim_takes_the_analytic_gate_by_default():
         {"gate": "autoencoder"},
         {"hidden_size": 8},
         {"steps": 5},
+        {"length": 9, "method": "gim-lmn"},
         {"features": 9, "method": "gim-lmn", "gate": "autoencoder"},
     ],
     ids=str,
@@ -216,13 +221,6 @@ def test_a_gim_refuses_another_shape_for_a_later_call(change):
     classifier = SequenceClassifier("gim-lmn", steps=1, features=20).fit(*gestures(KNOWN))
     with pytest.raises(ValueError, match=f"the model has the {next(iter(change))} "):
         classifier.set_params(**change).partial_fit(*gestures(KNOWN))
-
-
-def test_a_pickle_with_arguments_that_did_nothing_learns_on():
-    classifier = SMALL().fit(*gestures(KNOWN)).set_params(gate="autoencoder", steps=5)
-    assert (
-        "café" in pickle.loads(pickle.dumps(classifier)).partial_fit(*gestures(["café"])).classes_
-    )
 
 
 @pytest.mark.parametrize("method", ["gim-lmn", "analytic"])
@@ -243,7 +241,7 @@ def test_a_runs_model_answers_as_it_was_scored_and_learns_on(method, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [({"format": 4}, "upgrade"), ({"model": {}}, "damaged")]
+    ("change", "cause"), [({"format": 5}, "upgrade"), ({"model": {}}, "damaged")]
 )
 def test_a_file_that_cannot_be_opened_says_why(change, cause):
     taught(SMALL).save("model.pt")

@@ -164,7 +164,7 @@ def test_a_released_model_learns_on(capsys, gate):
     assert column(run(capsys, "predict m.pt new.npz").out, "label") == 12 * ["e"]
     grown, inputs = load("m.pt"), old.inputs(torch.tensor(x + 10.0))
     assert grown.classes_.tolist() == [*"abcde"]
-    outputs = grown._knowledge.model.gim.experts.every_output(inputs)
+    outputs = grown._learned.model.gim.experts.every_output(inputs)
     torch.testing.assert_close(outputs[:2], old.gim.experts.every_output(inputs), rtol=0, atol=0)
 
 
@@ -177,7 +177,7 @@ def test_models_that_learn_apart_merge_and_part_again(model, capsys):
     run(capsys, f"learn phone.pt {write_table('b.csv', ['NA', 'wave'], 1, (2, 0, 1))} --like m.pt")
     run(capsys, "merge all.pt m.pt phone.pt")
     assert counts("all.pt") == {"007": 6, "NA": 6, "wave": 12}
-    run(capsys, "learn other.pt b.csv")
+    run(capsys, "learn other.pt b.csv --seed 1")
     for command, cause in (
         ("merge all.pt all.pt phone.pt", "phone.pt: both models have learned b.csv"),
         ("merge all.pt m.pt phone.pt", "exists already"),

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 import torch
@@ -56,10 +57,18 @@ def test_sequences_agree_without_torch(name, forgotten):
     assert_agrees(classifier, [X + blends, [X[0][:1]]], padded)
 
 
-@pytest.mark.parametrize("file", ["classifier-1/analytic.pt", "format-1/analytic.pt"])
-def test_stored_reservoirs_agree_too(file):
+@pytest.mark.parametrize(
+    "file",
+    ["classifier-1/analytic", "format-1/analytic", "model-2/analytic", "classifier-3/analytic"],
+)
+@pytest.mark.parametrize("has_learned", [False, True])
+def test_stored_models_agree_too(file, has_learned):
     X = [np.random.default_rng(T).normal(size=(T, 2)) for T in (1, 3, 4)]
-    assert_agrees(load(Path(__file__).parents[1] / "stored" / file), [X, X[:1]], padded)
+    classifier = load(Path(__file__).parents[1] / f"stored/{file}.pt")
+    if has_learned:
+        classifier.set_params(steps=classifier.method.startswith("gim") * 5 or None)
+        classifier.partial_fit([x + 1 for x in X], [*"aez"])
+    assert_agrees(classifier, [X, X[:1]], padded)
 
 
 def test_quiet_signals_among_loud_ones_agree():
@@ -96,7 +105,7 @@ def test_named_channels_keep_the_users_order():
 
 def test_a_diverged_expert_abstains_there_too():
     classifier, (X, _) = taught(CLASSIFIERS["gim-lmn, analytic gate"]), gestures(LEVELS, 2)
-    classifier._knowledge.model.gim.experts.cells[1].w_mm.data *= 1e9
+    classifier._learned.model.gim.experts.cells[1].w_mm.data *= 1e9
     assert_agrees(classifier, [X, X[:1]], padded)
 
 
@@ -104,6 +113,31 @@ def test_vectors_agree_without_torch():
     x = np.random.default_rng(0).normal(size=(90, 5)).astype(np.float32)
     classifier = FeatureClassifier(features=200).fit(x[:60], x[:60].argmax(1) * 10)
     assert_agrees(classifier, [x, x[:1]], lambda x: {"x": x})
+
+
+@pytest.mark.parametrize("factor", [1e-20, 1e20])
+def test_any_units_and_a_dead_channel_agree(factor):
+    X, y = gestures(LEVELS)
+    X = [(x * [factor, factor, 0]).astype(np.float32) for x in X]
+    assert_agrees(CLASSIFIERS["analytic"]().fit(X[:40], y[:40]), [X[40:], X[:1]], padded)
+
+
+def test_long_sequences_agree():
+    X = np.random.default_rng(0).normal(size=(16, 9000, 1)).cumsum(1).astype(np.float32)
+    classifier = SequenceClassifier(features=600, random_state=0).fit(X[:12], np.arange(12) % 3)
+    assert_agrees(classifier, [X[12:], X[:1]], lambda x: {"x": x, "lengths": np.full(len(x), 9000)})
+
+
+@pytest.mark.parametrize("name", [*CLASSIFIERS, "vectors"])
+def test_a_graph_for_float32_has_no_float64(name):
+    """Some runtimes, such as those for WebGPU, leave that type out."""
+    if name == "vectors":
+        FeatureClassifier(features=16).fit(np.eye(4), [0, 1, 0, 1]).export_onnx("model.onnx")
+    else:
+        taught(CLASSIFIERS[name]).export_onnx("model.onnx")
+    graph = onnx.shape_inference.infer_shapes(onnx.load("model.onnx")).graph
+    kinds = {value.type.tensor_type.elem_type for value in graph.value_info}
+    assert onnx.TensorProto.DOUBLE not in kinds | {value.data_type for value in graph.initializer}
 
 
 def small_gim(cell, gate):

@@ -89,7 +89,10 @@ def test_a_table_of_features_has_a_sample_in_each_row(capsys):
 
 
 def test_a_label_in_another_spelling_draws_a_note(model, capsys):
-    assert "'ROW' and 'row'" in run(capsys, f"learn m.pt {write('a.csv', 'row')} --class ROW").err
+    assert (
+        "'ROW' and 'row'"
+        in run(capsys, f"learn m.pt {write('a.csv', 'row', seed=9)} --class ROW").err
+    )
 
 
 def test_a_run_reads_a_folder(folder):

@@ -59,7 +59,7 @@ def test_in_python(folder):
 
 
 def newer(path):
-    torch.save(torch.load(path) | {"format": 3}, "model.pt")
+    torch.save(torch.load(path) | {"format": 4}, "model.pt")
 
 
 def flipped(path):
@@ -82,7 +82,7 @@ def flipped(path):
             lambda path: torch.save(torch.load(path) | {"state": {}}, "model.pt"),
             "is a damaged model",
         ),
-        (newer, "has format 3, and this fastcl reads up to 2"),
+        (newer, "has format 4, and this fastcl reads up to 3"),
         (lambda path: None, "model.pt: no such file"),
     ],
 )

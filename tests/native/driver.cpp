@@ -145,6 +145,20 @@ void run_all() {
                          a.output(B * (kLevels + 2) * kRivals * filters)},
                         1);
 
+  Arrays<float> f;
+  const Index waves = 5, terms = 3, plain = 5 * D + 1;
+  const Index width = ((kLevels + 2) * kRivals + 4 * kThresholds) * filters + 4 * waves + plain;
+  const std::vector<float> runs(D * waves, 1);
+  const Filters patterns{filters, dilations, windows,
+                         f.input((D + kTaps + 1 + 2 * kThresholds) * filters)};
+  kernels.sequence_columns(
+      {B, S, D, width, terms, plain,
+       Filters{filters, dilations, kinds, f.input((D + kRivals * (kTaps + kLevels)) * filters)},
+       patterns, patterns, Waves{waves, f.input(terms * D * waves), f.input(waves)},
+       Waves{waves, f.input((kSpreadRows * D + 1) * waves), f.input(waves)}, f.input(D * waves),
+       runs.data(), lengths, x, f.output(B * width), a.output(B * plain)},
+      2);
+
   for (const bool is_gaussian : {true, false}) {
     Kaf<T> kaf{B,
                S,

@@ -1,5 +1,6 @@
 import copy
 import math
+import weakref
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from torch import nn
 
 import fastcl
 from fastcl.nn import GIM, AnalyticGate
-from fastcl.nn._features import features_of
 
 TASKS = [[7, 3], [-1, 100], [4, 8, 5]]
 SMALL = {"gate": "analytic", "gate_size": 16, "gate_features": 200}
@@ -32,38 +32,43 @@ def learned(tasks=3, make_loader=lambda task: [task_batch(task)], **options):
     return gim
 
 
-@pytest.mark.parametrize(
-    ("features", "size", "gram_rows"),
-    [(30, 700, None), (600, 100, 402), (600, 200, None)],
-    ids=["narrow", "few samples", "few at first"],
-)
-def test_equals_ridge_regression_on_all_tasks_at_once(features, size, gram_rows):
-    gate, batches, F = AnalyticGate(2, features=features), [], 2 * features
-    for count in (2, 3):
-        x, lengths = ragged(torch.randn(size, 4, 2) + count)
-        batches.append((x, lengths, torch.randint(count, (size,))))
-        state, gate = reloaded(gate.state_dict()), AnalyticGate(2, features=features)
+@pytest.mark.parametrize(("features", "size"), [(30, 700), (600, 100), (600, 400)])
+def test_equals_one_task_with_all_classes(features, size):
+    gate, batches = AnalyticGate(2, features=features, length=4), []
+    joint = copy.deepcopy(gate)
+    for first, count in (0, 2), (2, 3):
+        (x, lengths), y = ragged(torch.randn(size, 4, 2) + count), torch.randint(count, (size,))
+        batches.append((x, lengths, first + y))
+        state, gate = reloaded(gate.state_dict()), AnalyticGate(2, features=features, length=4)
         gate.load_state_dict(state)
-        gate.learn_task([batches[-1], batches[-1], [part[:1] for part in batches[-1]]], count)
-    x, lengths, y = (torch.cat([a, a, a[:1], b, b, b[:1]]) for a, b in zip(*batches, strict=True))
-    y[2 * size + 1 :] += 2
-    phi = features_of(gate.state_dict())(x, lengths).double()
-    ridge = 0.003 + 1e-5 * phi.square().sum() / F
-    weight = torch.linalg.solve(
-        phi.T @ phi + ridge * torch.eye(F), phi.T @ torch.eye(5).double()[y]
-    )
-    assert_near(gate.scores(x, lengths), phi @ weight, 1e-3)
-    assert gate.state_dict()["gram"].shape == ((gram_rows, F) if gram_rows else (F * (F + 1) // 2,))
+        gate.learn_task([(x[:1], lengths[:1], y[:1]), (x[1:], lengths[1:], y[1:])], count)
+    joint.learn_task(batches, 5)
+    assert_near(gate.scores(x, lengths), joint.scores(x, lengths), 1e-3)
+    assert_near(gate.novelty(x, lengths), joint.novelty(x, lengths), 1e-3)
 
 
-def test_a_small_state_holds_the_gram_matrix_and_no_sample():
-    gate, (x, lengths, _) = AnalyticGate(2), task_batch(0, 20)
-    gate.learn_task([(x, lengths, torch.arange(20) % 2)], 2)
-    phi, factor = features_of(gate.state_dict())(x, lengths), gate.state_dict()["gram"]
-    assert_near(factor.T @ factor, phi.T @ phi, 1e-5)
-    # Orthogonal rows are the matrix's eigenvectors, which the matrix alone determines.
-    assert_near(factor @ factor.T, factor.square().sum(1).diag(), 1e-5)
-    assert sum(value.nbytes for value in gate.state_dict().values()) < 1e6
+def test_a_class_with_no_sample_is_never_the_answer():
+    gate, (x, lengths, _) = AnalyticGate(2, features=100), task_batch(0)
+    gate.learn_task([(x, lengths, 2 * (torch.arange(40) % 2))], 3)
+    assert gate.scores(x, lengths).amax(0).round().tolist() == [1, 0, 1]
+
+
+def test_end_task_reads_its_loader_once_and_keeps_few_batches():
+    class Loader:
+        reads, alive, most = 0, weakref.WeakValueDictionary(), 0
+
+        def __iter__(self):
+            self.reads += 1
+            for index in range(40):
+                batch = task_batch(0, 100)
+                self.alive[index] = batch[2]
+                self.most = max(self.most, len(self.alive))
+                yield batch
+
+    loader = Loader()
+    learned(1, lambda _: loader)
+    assert loader.reads == 1
+    assert loader.most <= 3
 
 
 def test_the_order_of_the_first_task_changes_nothing():
@@ -112,7 +117,7 @@ def test_routes_single_sequences_with_its_defaults(size, steps, distort):
 
 @pytest.mark.parametrize("first", [0, 1e-3])
 def test_first_task_with_little_variety(first):
-    """Such as silence: it sets the scaling, and later tasks are far louder."""
+    """Such as silence, beside which later tasks are far louder."""
     gim = GIM(2, 4, gate="analytic", gate_features=1000)
     gim.add_task([0])
     gim.end_task([(first * torch.randn(20, 12, 2), torch.zeros(20, dtype=torch.int64))])

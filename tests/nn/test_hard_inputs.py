@@ -42,7 +42,7 @@ def test_the_analytic_gate_answers_for_experts_that_diverge(steps):
         cell._take_paper_form()
         cell.w_mm.data *= 1.6
     x = x.repeat(1, steps // 5, 1)
-    assert_near(gim.predict_proba(x), (12 * gim.gate.scores(x)).softmax(1))
+    assert_near(gim.predict_proba(x), gim.gate.scores(x))
     with pytest.raises(ValueError, match="expert has diverged"):
         gim.predict(x[y < 2], task=0)
 

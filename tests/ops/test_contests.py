@@ -6,7 +6,7 @@ import torch
 from helpers import assert_near, ragged
 
 import fastcl
-from fastcl.nn._contests import drawn
+from fastcl.analytic.features.contests import Contests
 from fastcl.ops._contests import pool_contests
 
 DILATIONS, KINDS = [1, 3, 3, 40], [0, 1, 2, 3]
@@ -14,7 +14,7 @@ backends = pytest.mark.parametrize("name", ["native", "torch"])
 
 
 def make_contests(channels):
-    return drawn(channels, 100, 1300, torch.default_generator)["contests"].double()
+    return Contests.drawn(np.random.RandomState(0), channels, 100, 2500).filters.double()
 
 
 def by_definition(x, weight, dilation, kind):

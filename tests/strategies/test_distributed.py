@@ -93,7 +93,7 @@ def analytic_gate(rank, shard):
         wrapped(gim, rank)(x, y, lengths).backward()
         rows = slice(None) if rank is None else SHARDS[shard](rank)
         gim.end_task([(x[rows], lengths[rows], y[rows])])
-    return gim.gate.state_dict()
+    return {"scores": gim.gate.scores(x, lengths), "novelty": gim.novelty(x, lengths)}
 
 
 def average_then_project(rank):

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl.estimators.gim_training import make_gim, start_task
-from fastcl.estimators.linear_memory import settle_memories
-from fastcl.estimators.optimizer import minimise
-from fastcl.estimators.saved_model import SavedModel
+from fastcl.estimators.gim.linear_memory import settle_memories
+from fastcl.estimators.gim.optimizer import minimise
+from fastcl.estimators.gim.saved_model import SavedModel
+from fastcl.estimators.gim.training import make_gim, start_task
 from fastcl.experiments.methods.frozen import FrozenOutputs
 from fastcl.experiments.methods.learner import NO_ANSWER, Learner, Setup, likeliest, share_of
 from fastcl.experiments.scenarios.stream import Batch
@@ -52,7 +52,7 @@ class GimLearner(Learner):
         gim = self.model
         for number, (x, lengths, y) in enumerate(self.read(self.stream.tasks[index].test)):
             key = index, number
-            evidence = self._evidence[key] = gim.gate._evidence(x, lengths, self._evidence.get(key))
+            evidence = self._evidence[key] = gim._evidence(x, lengths, self._evidence.get(key))
             outputs = self._frozen.every_output(key, x, lengths)
             yield likeliest(gim._probabilities(evidence, outputs), gim.classes), y
 

@@ -16,8 +16,8 @@ from fastcl._model.parameters import dtype_of
 from fastcl._model.wrappers import unwrapped
 from fastcl.data import collate_sequences
 from fastcl.data.samples import SampleSet
-from fastcl.estimators.linear_memory import learning_memories, start_memory
-from fastcl.estimators.optimizer import make_optimizer, minimise
+from fastcl.estimators.gim.linear_memory import learning_memories, start_memory
+from fastcl.estimators.gim.optimizer import make_optimizer, minimise
 from fastcl.experiments.methods.image_network import ImageNetwork
 from fastcl.experiments.methods.learner import Learner, Setup, bytes_in, likeliest
 from fastcl.experiments.recipe import COPY, IMAGES, SEQUENCES, SettingError

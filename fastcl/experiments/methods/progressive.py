@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from fastcl.estimators.linear_memory import settle_memories, start_memory
-from fastcl.estimators.optimizer import make_optimizer, minimise
+from fastcl.estimators.gim.linear_memory import settle_memories, start_memory
+from fastcl.estimators.gim.optimizer import make_optimizer, minimise
 from fastcl.experiments.methods.frozen import FrozenOutputs
 from fastcl.experiments.methods.learner import Learner, Setup, likeliest, positions_among
 from fastcl.experiments.scenarios.stream import Batch

@@ -114,7 +114,7 @@ def _gated(cell: str) -> Method:
 METHODS = {
     "gim-lmn": _gated("lmn"),
     "gim-lstm": _gated("lstm"),
-    "analytic": Method("the analytic gate alone, as a classifier", (SEQUENCES,), AnalyticLearner),
+    "analytic": Method("SequenceClassifier, with no experts", (SEQUENCES,), AnalyticLearner),
     "a-lmn": _ungated("lmn"),
     "a-lstm": _ungated("lstm"),
     "lmn": _plain("lmn"),

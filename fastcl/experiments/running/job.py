@@ -17,7 +17,7 @@ from fastcl._checks import one_line
 from fastcl._installation import kernel_launches
 from fastcl.data import DataError
 from fastcl.data.storage import load_tensors, save_tensors
-from fastcl.estimators.optimizer import check_dropped_steps, scheduled, was_dropped
+from fastcl.estimators.gim.optimizer import check_dropped_steps, scheduled, was_dropped
 from fastcl.experiments.methods import Method
 from fastcl.experiments.methods.learner import Learner, Setup, bytes_in
 from fastcl.experiments.recipe import SettingError
@@ -25,7 +25,7 @@ from fastcl.experiments.results import Matrix, Run
 from fastcl.experiments.running import scores
 from fastcl.experiments.running.randomness import seed_everything
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 
 # Receives the task's index, and the share of it that is done.
 OnStep = Callable[[int, float], None]

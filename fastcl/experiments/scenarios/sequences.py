@@ -19,11 +19,11 @@ def sequence_stream(
     order: list[int] | None = None,
     **fixed: float,
 ) -> Stream:
-    tasks = split_into_tasks(parts, recipe, seed, order)
+    unscaled = split_into_tasks(parts, recipe, seed, order)
     every = (for_scoring(part, recipe).train for part in parts)
-    scaling = scaling_for(tasks[0].train, every, recipe, **fixed)
-    tasks = [task.mapped(lambda samples: scaled(samples, scaling)) for task in tasks]
-    return Stream(SEQUENCES, tasks, parts[0].class_names, scaling)
+    scaling = scaling_for(unscaled[0].train, every, recipe, **fixed)
+    tasks = [task.mapped(lambda samples: scaled(samples, scaling)) for task in unscaled]
+    return Stream(SEQUENCES, tasks, parts[0].class_names, scaling, unscaled=unscaled)
 
 
 def scaling_for(

@@ -57,6 +57,7 @@ class Stream:
     scaling: Scaling | None = None  # of sequences
     is_convolutional: bool = False
     objective: Objective = CLASSIFICATION
+    unscaled: list[Task] | None = None  # the same tasks in the data's own units
 
     @property
     def task_classes(self) -> list[list[str]]:
@@ -75,15 +76,13 @@ class Stream:
         )
 
     def limited(self, recipe: Recipe) -> "Stream":
-        tasks = [
-            dataclasses.replace(
-                task,
-                train=task.train.at_most(recipe.train_samples or len(task.train)),
-                test=task.test.at_most(recipe.test_samples or len(task.test)),
-            )
-            for task in self.tasks
-        ]
-        return dataclasses.replace(self, tasks=tasks)
+        def cut(task: Task) -> Task:
+            train = task.train.at_most(recipe.train_samples or len(task.train))
+            test = task.test.at_most(recipe.test_samples or len(task.test))
+            return dataclasses.replace(task, train=train, test=test)
+
+        unscaled = self.unscaled and [*map(cut, self.unscaled)]
+        return dataclasses.replace(self, tasks=[*map(cut, self.tasks)], unscaled=unscaled)
 
     @cached_property
     def lengths(self) -> list[float]:

@@ -86,16 +86,21 @@ def stroke_sequence_stream(
         raise SettingError(f"stroke-sequences has {len(TASK_DIGITS)} tasks, got {recipe.tasks}")
     data = for_scoring(parts[0], recipe)
     scaling = scaling_for(data.train.of_classes([*TASK_DIGITS[0]]), [data.train], recipe)
-    data = LabelledData(scaled(data.train, scaling), scaled(data.test, scaling), data.class_names)
-    suffix = _suffix(data.train, recipe.suffix)
+    tasks = _word_tasks(scaled(data.train, scaling), scaled(data.test, scaling), recipe)
+    unscaled = _word_tasks(data.train, data.test, recipe)
+    return Stream(SEQUENCES, tasks, WORDS, scaling, unscaled=unscaled)
+
+
+def _word_tasks(for_training: Sequences, for_testing: Sequences, recipe: Recipe) -> list[Task]:
+    suffix = _suffix(for_training, recipe.suffix)
     generator = torch.Generator().manual_seed(0)
     tasks = []
     for digits in TASK_DIGITS[: recipe.tasks]:
-        train = _spell(data.train, digits, suffix, _TRAIN_SAMPLES, generator)
-        test = _spell(data.test, digits, suffix, _TEST_SAMPLES, generator)
+        train = _spell(for_training, digits, suffix, _TRAIN_SAMPLES, generator)
+        test = _spell(for_testing, digits, suffix, _TEST_SAMPLES, generator)
         name = f"digits {', '.join(map(str, digits))}"
         tasks.append(Task(name, list(range(len(WORDS))), train, test))
-    return Stream(SEQUENCES, tasks, WORDS, scaling)
+    return tasks
 
 
 def _suffix(digits: Sequences, rows: int) -> Tensor:

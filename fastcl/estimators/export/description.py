@@ -1,0 +1,57 @@
+"""The weights and constants that a classifier answers by, with none of its sums."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from fastcl._stored.answers import StoredAnswers
+from fastcl.analytic.features import Features, SequenceFeatures, VectorFeatures
+from fastcl.analytic.model import Model
+from fastcl.analytic.predictor import Predictor
+from fastcl.estimators.gim.model import GimModel
+from fastcl.estimators.learned import Learned
+
+_LARGEST_OFFSET = 2**14  # in deviations. Beyond it, float32 rounds a signal by a thousandth of one.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Description:
+    # Of a classifier that answers as it was stored, only the features.
+    model: Predictor | GimModel | Features
+    stored: StoredAnswers | None
+    channels: int
+    channel_order: list[int] | None  # the user's channel for each of the model's; None for vectors
+    needs_float64: bool  # whether its input has an offset that float32 cannot bear
+    columns: list[int]  # where each of the model's outputs lies among the classes
+    metadata: Mapping[str, Any]
+
+
+def described(
+    learned: Learned, channel_order: list[int] | None, metadata: Mapping[str, Any]
+) -> Description:
+    model = learned.model
+    if isinstance(model, GimModel):
+        answering, offsets, deviations = model, model.scaling.centre, model.scaling.spread
+        channels = len(offsets)
+    else:
+        answering = model.features if learned.stored else model.predictor()
+        offsets, deviations = _range_of(model)
+        channels = model.features.channels
+    is_far = bool((offsets.abs() > _LARGEST_OFFSET * deviations).any())
+    return Description(
+        answering, learned.stored, channels, channel_order, is_far, learned.columns, metadata
+    )
+
+
+def _range_of(model: Model) -> tuple[Any, Any]:
+    """The mean of each channel that moves, and how far it does."""
+    features: Any = model.features
+    if not isinstance(features, (SequenceFeatures, VectorFeatures)):
+        return features.weights["scaling.centre"], features.weights["scaling.spread"]
+    means, variances = model.sums[-1].overall()
+    deviations, channels = variances.sqrt(), features.channels
+    if isinstance(features, SequenceFeatures):  # The logarithm of each deviation follows the means.
+        within = means[channels : min(2 * channels, features.plain_width)].exp()
+        means, deviations = means[: len(within)], deviations[: len(within)].hypot(within)
+    is_moving = deviations > 1e-12 * means.abs()
+    return means[is_moving], deviations[is_moving]

@@ -1,0 +1,55 @@
+"""One ONNX graph, from the user's input to the probabilities and the novelty."""
+
+import json
+
+import torch
+
+from fastcl._onnx.graph import DOUBLE, FLOAT, INT64, Graph, Port, Steps, serialised
+from fastcl._stored import graphs as stored
+from fastcl.analytic.predictor import Predictor
+from fastcl.estimators.export import onnx_analytic, onnx_gim
+from fastcl.estimators.export.description import Description
+from fastcl.estimators.gim.model import LARGEST_INPUT, GimModel
+
+
+def as_onnx(description: Description) -> bytes:
+    g, order = Graph(is_exact=description.needs_float64), description.channel_order
+    kind = DOUBLE if description.needs_float64 else FLOAT
+    inputs: list[Port] = [("x", kind, ["B", description.channels])]
+    x, steps = "x", None
+    if order is not None:
+        inputs = [("x", kind, ["B", "T", description.channels]), ("lengths", INT64, ["B"])]
+        x, steps = g.Gather(x, order, axis=2), Steps(g, "x", "lengths")
+    probabilities, novelty = _answers(g, steps, x, description)
+
+    # A label that is only declared reads a zero, after the others.
+    places = torch.full((len(description.metadata["classes"]),), len(description.columns))
+    places[description.columns] = torch.arange(len(description.columns))
+    g.Gather(g.Pad(probabilities, [0, 0, 0, 1]), places, axis=1, outputs=["probabilities"])
+    g.Identity(novelty, outputs=["novelty"])
+    outputs: list[Port] = [("probabilities", FLOAT, ["B", len(places)]), ("novelty", FLOAT, ["B"])]
+    metadata = {name: json.dumps(value) for name, value in description.metadata.items()}
+    return serialised(g.finished(inputs, outputs), metadata)
+
+
+def _answers(g: Graph, steps: Steps | None, x: str, description: Description) -> tuple[str, str]:
+    model, answers = description.model, description.stored
+    if isinstance(model, Predictor):
+        features = onnx_analytic.features(g, steps, x, model.features)
+        logits, novelty = onnx_analytic.answers(g, features, model)
+        return g.Softmax(logits, axis=1), novelty
+
+    if isinstance(model, GimModel):
+        assert steps is not None
+        scaling = model.scaling
+        scaled = g.standard_scores(x, scaling.centre, scaling.spread)
+        scaled = g.Asinh(scaled) if scaling.compress else scaled
+        scaled = steps.cleaned(g.Clip(scaled, -LARGEST_INPUT, LARGEST_INPUT))
+        results = onnx_gim.answers(g, steps, scaled, model.gim, model.hidden)
+    else:
+        assert answers is not None
+        scaled = stored.scaled(g, steps, x, model)
+        results = stored.ridge(g, stored.features(g, steps, x, model), answers.ridge)
+    if steps and answers and answers.strangeness:
+        return stored.strangeness(g, steps, scaled, *results, answers.strangeness)
+    return results

@@ -1,0 +1,1 @@
+"""Gated Incremental Memories as a classifier: its model, its recipe and its training."""

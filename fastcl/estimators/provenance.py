@@ -1,0 +1,128 @@
+"""The record of what a classifier has learned: from which files, and how their tables were read."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Self
+
+from torch import Tensor
+
+WINDOWS, SAMPLES, MODEL = "windows", "samples", "model"  # the kinds of source
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """The samples of one class that came from one file, or from one merged model.
+
+    Its digests are taken from the values alone. So they do not depend on how the file was saved,
+    on its name, or on the class's.
+    """
+
+    file: str  # empty for a model
+    label: Any  # the class that the samples are in now
+    weight: float  # that each has now; for a model, that all have together
+    kind: str
+    digests: Tensor  # one for each window, or else one for all
+    rows: int = 0  # For samples: those of the file's class, as far as it was learned.
+    earlier_rows: int = 0  # Of those, the ones that came before this source's.
+    hop: int = 0  # for windows
+
+    @property
+    def identity(self) -> tuple[str, bytes]:
+        return self.kind, self.digests.numpy().tobytes()
+
+    @property
+    def telling_digests(self) -> list[int]:
+        """A window in which nothing moves may come in any file. Its digest is even."""
+        digests = self.digests.tolist()
+        return [digest for digest in digests if digest % 2] if self.kind == WINDOWS else digests
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Provenance:
+    """A classifier's `provenance_`. It is saved with it, and follows its merging and renaming.
+
+    Attributes:
+        table: How `fastcl learn` read its tables: the window, the hop, the rate and the columns.
+        sources: What it holds of each file that `fastcl learn` read, and of each merged model.
+        shortest, longest: The steps of its shortest and longest sequence, where those are known.
+
+    Example:
+        >>> print(Provenance({"window": 200}).summary())
+        Tables: --window 200
+    """
+
+    table: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    sources: tuple[Source, ...] = ()
+    shortest: int | None = None
+    longest: int | None = None
+
+    @property
+    def files(self) -> list[str]:
+        """The names of those that it holds, in the order in which they came."""
+        return [*dict.fromkeys(source.file for source in self.sources if source.file)]
+
+    def summary(self) -> str:
+        """A line for each fact, as `fastcl inspect` prints them."""
+        table = dict(self.table)
+        period = table.pop("period", None)
+        flags = (f"--{name} {_as_flag(value)}" for name, value in table.items())
+        facts = {
+            "Tables": " ".join(flags),
+            "Time from frame to frame": period and f"{period[0]:.4g} {period[1]}",
+            "Files learned": ", ".join(self.files),
+        }
+        return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
+
+    def with_sources(self, sources: Iterable[Source]) -> Self:
+        return dataclasses.replace(self, sources=(*self.sources, *sources))
+
+    def without_sources(self, gone: Iterable[Source]) -> Self:
+        """Less one like each of these."""
+        places: dict[tuple[str, bytes], list[int]] = {}
+        for place, source in enumerate(self.sources):
+            places.setdefault(source.identity, []).append(place)
+        dropped = {places[source.identity].pop() for source in gone if places.get(source.identity)}
+        kept = (source for place, source in enumerate(self.sources) if place not in dropped)
+        return dataclasses.replace(self, sources=tuple(kept))
+
+    def with_lengths(self, shortest: int | None, longest: int | None) -> Self:
+        """An end that is unknown on either side stays unknown."""
+        return dataclasses.replace(
+            self,
+            shortest=self.shortest and shortest and min(self.shortest, shortest),
+            longest=self.longest and longest and max(self.longest, longest),
+        )
+
+    def __add__(self, other: "Provenance") -> Self:
+        """Raises if both hold some of the same rows."""
+        ours = {
+            digest for source in self.sources if source.file for digest in source.telling_digests
+        }
+        for source in other.sources:
+            if source.file and not ours.isdisjoint(source.telling_digests):
+                raise ValueError(f"both models have learned {source.file}, which would count twice")
+        both = dataclasses.replace(self, table={**other.table, **self.table})
+        return both.with_sources(other.sources).with_lengths(other.shortest, other.longest)
+
+    def __mul__(self, factor: float) -> Self:
+        sources = (dataclasses.replace(s, weight=s.weight * factor) for s in self.sources)
+        return dataclasses.replace(self, sources=tuple(sources))
+
+    def renamed(self, names: Mapping[Any, Any]) -> Self:
+        sources = (dataclasses.replace(s, label=names.get(s.label, s.label)) for s in self.sources)
+        return dataclasses.replace(self, sources=tuple(sources))
+
+    def only(self, labels: Collection[Any]) -> Self:
+        sources = (source for source in self.sources if source.label in labels)
+        return dataclasses.replace(self, sources=tuple(sources))
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"table": dict(self.table), "sources": [*map(vars, self.sources)]}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        return cls(**{**state, "sources": tuple(Source(**source) for source in state["sources"])})
+
+
+def _as_flag(value: object) -> str:
+    return ",".join(value) if isinstance(value, list) else str(value)
