@@ -17,8 +17,10 @@ from sklearn.datasets import load_digits
 from fastcl.estimators import SequenceClassifier
 
 
-def learn_shard(blank: SequenceClassifier, X: np.ndarray, y: np.ndarray) -> SequenceClassifier:
-    return blank.blank().fit(X, y)  # A worker may be given the same object for several shards.
+def learn(X: np.ndarray, y: np.ndarray) -> SequenceClassifier:
+    return SequenceClassifier(random_state=0).fit(
+        X, y
+    )  # One seed and shape give one set of features.
 
 
 def main() -> None:
@@ -40,14 +42,13 @@ def main() -> None:
         digits.target[1::2],
     )
 
-    # A first few samples set the features, which all shards then share.
-    classifier = SequenceClassifier(random_state=0).fit(X[:100], y[:100])
-    blank, shards = classifier.blank(), np.array_split(np.arange(100, len(y)), 4)
+    shards = np.array_split(np.arange(len(y)), 4)
     with parallel_config(n_jobs=2, **backend):
-        for part in Parallel()(delayed(learn_shard)(blank, X[rows], y[rows]) for rows in shards):
-            classifier.merge(part)
+        classifier, *others = Parallel()(delayed(learn)(X[rows], y[rows]) for rows in shards)
+    for other in others:
+        classifier.merge(other)
 
-    difference = classifier.predict_proba(X_test) - blank.fit(X, y).predict_proba(X_test)
+    difference = classifier.predict_proba(X_test) - learn(X, y).predict_proba(X_test)
     print(f"Accuracy: {classifier.score(X_test, y_test):.3f}")
     print(f"Largest difference from one fit: {abs(difference).max():.3f}")
 

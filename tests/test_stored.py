@@ -5,6 +5,7 @@ Never rewrite a file in stored/: a new format gets a new folder, and the old one
 
 import hashlib
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from helpers import assert_near
 from strategy_cases import STRATEGIES, make_model
 
+from fastcl.cli import main
 from fastcl.data import DataError
 from fastcl.estimators import load
 from fastcl.experiments import load_model, load_results, run_experiment
@@ -30,6 +32,7 @@ FROZEN = {
     "format-2": "fd67781b03b690fc",
     "format-1": "3e8ab46cb8fd169f",
     "classifier-3": "91666bb6e8834491",
+    "analytic-run-2": "09337a3e73ff5e7b",
     "pickle-1": "63a3871a30f0a0a7",
     "pickle-2": "c835e48d403891aa",
     "pickle-3": "b8c39c87f29f673e",
@@ -103,6 +106,47 @@ def test_a_model_answers_as_it_did(gate, expected):
 def test_a_model_and_a_checkpoint_with_convolutions(tmp_path):
     folder = shutil.copytree(STORED.with_name("model-2"), tmp_path / "run")
     settings = SETTINGS | {"gate": "analytic", "gate_features": 20}
+    data = write_data(tmp_path / "own.npz")
+    run_experiment(data, ["gim-lmn"], out=folder, resume=True, **settings)
+    expected = torch.tensor(json.loads((folder / "expected.json").read_text()))
+    for model in map(load_model, [folder / "analytic.pt", folder]):
+        assert_near(model.gim.predict_proba(model.inputs(10 + 10 * waves(3, 3, 2))), expected, 1e-3)
+
+
+def test_a_run_of_the_analytic_method_resumes_from_its_gate(tmp_path):
+    folder = shutil.copytree(STORED.with_name("analytic-run-2"), tmp_path / "run")
+    data = write_data(tmp_path / "own.npz")
+    results = run_experiment(data, ["analytic"], out=folder, resume=True, tasks=2, gate_features=20)
+    assert results.runs[0].accuracy_matrix == [[1, None], [1, 1]]
+    classifier, samples = load(folder), np.load(data)
+    assert classifier.class_count_.tolist() == 4 * [6]
+    assert classifier.score(samples["x_test"], samples["y_test"]) == 1
+
+
+@pytest.mark.parametrize("name", ["sequences", "vectors", "gim"])
+def test_a_classifier_of_format_4_answers_as_it_did(name):
+    folder = STORED.with_name("classifier-4")
+    x = waves(6, 2) if name == "vectors" else waves(6, 3, 2)
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    pickled = pickle.loads((folder / f"{name}.pickle").read_bytes())
+    for classifier in load(folder / f"{name}.pt"), pickled:
+        np.testing.assert_allclose(np.c_[classifier.answers(x)], expected, atol=1e-3)
+        assert classifier.partial_fit(x + 9, 6 * ["z"]).score(x + 9, 6 * ["z"]) == 1
+
+
+def test_a_record_of_format_4_knows_its_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(STORED.with_name("classifier-4") / "sequences.pt", "m.pt")
+    np.savetxt(
+        "c.csv", np.arange(24).reshape(12, 2) ** 2 % 11, "%d", ",", header="x,y", comments=""
+    )
+    assert main(["unlearn", "m.pt", "c.csv"]) == 0
+    assert load("m.pt").classes_.tolist() == ["a", "b"]
+
+
+def test_a_model_and_a_checkpoint_of_format_3(tmp_path):
+    folder = shutil.copytree(STORED.with_name("model-3"), tmp_path / "run")
+    settings = SETTINGS | {"gate": "analytic", "gate_features": 4}
     data = write_data(tmp_path / "own.npz")
     run_experiment(data, ["gim-lmn"], out=folder, resume=True, **settings)
     expected = torch.tensor(json.loads((folder / "expected.json").read_text()))

@@ -17,9 +17,11 @@ from fastcl.analytic.sums import Sums
 
 # All were chosen with bench/novelty.py.
 FARTHEST = 20.0  # in deviations, so that one wild column has a bounded say
-SHORTFALL_WEIGHT = 12.0  # It is cubed, so that the small ones of known samples hardly count.
-PLAIN_SHARE = 0.3  # of the distance, for the columns in the user's units
-_ALLOWANCE = 1.6  # A class of n samples is allowed this shortfall over n.
+# A shortfall is squared, so that the small ones of known samples hardly count. Its weight follows
+# the scores' noise, which falls as classes come, since near classes then take some of each score.
+_SHORTFALL_WEIGHT, _BY_NOISE, _USUAL_NOISE, _RANGE_OF_NOISE = 14.0, 1.5, 0.1, (0.03, 0.11)
+_PLAIN_SHARE = 0.55  # of the distance, for the columns in the user's units
+_ALLOWANCE = 3.0  # A class of n samples is allowed this shortfall over n.
 _BORROWED_SAMPLES, _BORROWED_FOR_SIZE, _IMAGINED_SAMPLES = 10, 2, 0.3
 _QUIET, _FLOAT32 = 0.3, 1e-6
 
@@ -33,6 +35,7 @@ class Novelty(NamedTuple):
     of_fourths: Tensor  # [F]: those of the plain ones, where a single column may be the sign
     expected: Tensor  # [C]: the usual score
     allowed: Tensor  # [C]: the share of that score below which there is a shortfall
+    of_shortfall: Tensor
 
     @classmethod
     def of(cls, features: Features, sums: Sequence[Sums], readout: Readout) -> Self:
@@ -48,12 +51,15 @@ class Novelty(NamedTuple):
             head.of(of_fourths if head.any_size else of_squares).fill_(head.prior / part.width)
 
         # The fourth power of a normal variable has a mean of 3.
-        plain = PLAIN_SHARE if of_fourths.any() else 0
+        plain = _PLAIN_SHARE if of_fourths.any() else 0
         of_fourths *= plain**2 / 3 / of_fourths.sum().clamp(min=1e-30)
         of_squares *= (1 - plain) / of_squares.sum()
         allowed = (1 - _ALLOWANCE / sums[0].sizes()) * (count > 1)
         expected = readout.expected.clamp(min=0.01)
-        return cls(means.clone(), gains.clone(), of_squares, of_fourths, expected, allowed.float())
+        noise = (readout.variance.sqrt() / readout.usual.clamp(min=0.01)).clamp(*_RANGE_OF_NOISE)
+        of_shortfall = _SHORTFALL_WEIGHT * (noise / _USUAL_NOISE) ** _BY_NOISE
+        constants = means, gains, of_squares, of_fourths, expected, allowed, of_shortfall
+        return cls(*(value.to(torch.float32, copy=True) for value in constants))
 
     def __call__(self, centred: Tensor, scores: Tensor, logits: Tensor) -> Tensor:
         """[B], from 0 to 1. A usual sample of a known class has about a half."""
@@ -64,7 +70,7 @@ class Novelty(NamedTuple):
 
         share = scores.gather(1, likeliest[:, None])[:, 0] / self.expected[likeliest]
         shortfall = (self.allowed[likeliest] - share).clamp(0, 1)
-        return torch.sigmoid((distance.log() + SHORTFALL_WEIGHT * shortfall**3) / 2)
+        return torch.sigmoid((distance.log() + self.of_shortfall * shortfall.square()) / 2)
 
 
 def _variances(features: Features, head: Head, sums: Sums, offsets: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ from fastcl.analytic.readout import Readout
 from fastcl.analytic.state import State, part_of, prefixed
 
 NEVER = -1e4  # the logit of an output that has had no sample
+# The gate is the better judge, so its log-odds count for more than the experts'. This was chosen
+# with `fastcl run --validation`.
+SAY = 2.0
 Groups = tuple[int, ...]  # for each output, the first one that has its label
 
 
@@ -84,9 +87,9 @@ class AnalyticRouter:
         classes = self.classes(groups)
         logits, _ = classes.predictor._replace(novelty=None).of_columns(columns)
         if classes.columns == [*groups]:
-            return logits
+            return SAY * logits
         places = logits.new_tensor(classes.places(groups), dtype=torch.int64)
-        return pad(logits, (0, 1), value=NEVER).index_select(1, places)
+        return pad(SAY * logits, (0, 1), value=NEVER).index_select(1, places)
 
     def novelty(self, columns: Columns, groups: Groups, hidden: Collection[int]) -> Tensor:
         _, novelty = self.classes(groups, hidden).predictor.of_columns(columns)

@@ -249,7 +249,7 @@ class AnalyticGate(Gate, GrowingModule):
             (self._features(router, x, lengths), (first + y.long()).tolist(), x.new_ones(len(x)))
             for x, lengths, y in batches
         )
-        return Model.blank(router.stored_features).learned(featured)
+        return Model.blank(router.stored_features).learned(featured).pooled()
 
     def _adopt(self, state: dict[str, Tensor]) -> None:
         # Plain CPU tensors, not buffers: DistributedDataParallel would broadcast those at every

@@ -91,7 +91,7 @@ class SequenceFeatures(Features):
             Head(slopes, prior=1.0, ridge=0.02, crowding=0.3, quiet=0.3),
             Head(shapes, prior=0.9, ridge=0.01, crowding=0.05, quiet=0.5),
             Head(levels, prior=1.2, ridge=0.03, lift=1.0),
-            plain_head(plain, prior=0.6),
+            plain_head(plain, prior=1.2),
         )
 
     def __call__(self, x: Tensor, lengths: Tensor) -> Columns:

@@ -14,7 +14,7 @@ from fastcl.analytic.features import standardize as rows
 from fastcl.analytic.features.levels import SPREADS, Levels
 from fastcl.analytic.features.shapes import Patterns
 from fastcl.analytic.features.vectors import NEGLIGIBLE
-from fastcl.analytic.novelty import FARTHEST, SHORTFALL_WEIGHT, Novelty
+from fastcl.analytic.novelty import FARTHEST, Novelty
 from fastcl.analytic.predictor import Predictor
 from fastcl.analytic.readout import BY_NOISE, BY_SHORTNESS, LEAST_BEST, SHORTFALL_NOISE, Readout
 
@@ -78,8 +78,8 @@ def _novelty(g: Graph, centred: str, scores: str, logits: str, novelty: Novelty)
 
     score = g.Squeeze(g.GatherElements(scores, g.Unsqueeze(likeliest, [1]), axis=1), [1])
     shortfall = g.Sub(of_class(novelty.allowed), g.Div(score, of_class(novelty.expected)))
-    cube = g.Mul(g.Pow(g.Clip(shortfall, 0.0, 1.0), 3.0), SHORTFALL_WEIGHT)
-    return g.Sigmoid(g.Mul(g.Add(g.Log(distance), cube), 0.5))
+    weighed = g.Mul(g.Pow(g.Clip(shortfall, 0.0, 1.0), 2.0), novelty.of_shortfall.float())
+    return g.Sigmoid(g.Mul(g.Add(g.Log(distance), weighed), 0.5))
 
 
 def _of_sequences(g: Graph, steps: Steps, x: str, weights: SequenceFeatures) -> Parts:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from fastcl._onnx.graph import FLOAT, Graph, Steps
 from fastcl._onnx.recurrent import lmn, lstm
 from fastcl._stored import graphs as stored
-from fastcl.analytic.router import NEVER, AnalyticRouter, Groups, groups_of
+from fastcl.analytic.router import NEVER, SAY, AnalyticRouter, Groups, groups_of
 from fastcl.estimators.export import onnx_analytic
 from fastcl.nn import GIM, AnalyticGate, gate, progressive
 from fastcl.nn.analytic import EXPERT_DOUBT
@@ -51,7 +51,9 @@ def _evidence(
             return stored.gate(g, columns.parts[0], router, groups, hidden)
         classes = router.classes(groups, hidden)
         logits, novelty = onnx_analytic.answers(g, columns, classes.predictor)
-        return g.Gather(g.Pad(logits, [0, 0, 0, 1], NEVER), classes.places(groups), axis=1), novelty
+        return g.Gather(
+            g.Pad(g.Mul(logits, SAY), [0, 0, 0, 1], NEVER), classes.places(groups), axis=1
+        ), novelty
 
     odds, novelty = of(groups, {group for group in groups if labels[group] in hidden})
     if groups == apart:
