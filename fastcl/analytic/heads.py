@@ -56,9 +56,9 @@ def scorer_of(
     usual = max(float(squares.mean()), float(by_chance.mean()) / 2, 1e-30)
     signal = max(1 - float(by_chance.mean()) / usual, 0) + _LEAST_SIGNAL
 
-    seen = float(
-        (torch.linalg.vecdot(solution.weight, solution.scattered) / squares).mean().clamp(min=0)
-    )
+    # The scatter along those means, which is wider for unseen samples than for the learned ones.
+    along_means = torch.linalg.vecdot(solution.weight, solution.scattered) / squares
+    seen = max(float(along_means.mean()), 0)
     unseen = seen * (1 + leverage) ** 2 + leverage / _IMAGINED_DIRECTIONS
     noise = (unseen / (weight + 1) / usual) ** 0.5
 
@@ -82,7 +82,7 @@ def _ridge_for(head: Head, sums: Sums) -> float:
 
 def spread_over(deviations: Tensor, quiet: float | None) -> Tensor:
     """The total variance, in each column's units. To scale a column is to change its penalty."""
-    scales = (
-        torch.ones_like(deviations) if quiet is None else deviations + quiet * deviations.mean()
-    )
+    if quiet is None:
+        return deviations.square().sum().expand_as(deviations)
+    scales = deviations + quiet * deviations.mean()
     return (scales * (deviations / scales).norm()).square()

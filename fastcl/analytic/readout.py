@@ -73,9 +73,8 @@ class Readout(NamedTuple):
         return cls(centre, plain_centre, reach, weight, *(value.float() for value in constants))
 
     def state(self) -> dict[str, Tensor]:
-        return {name: value.float() for name, value in self._asdict().items()} | {
-            "plain_centre": self.plain_centre
-        }
+        rounded = {name: value.float() for name, value in self._asdict().items()}
+        return rounded | {"plain_centre": self.plain_centre}
 
     def centred(self, columns: Columns) -> Tensor:
         """[B, F]. Once the centre is gone, the weights' precision is enough for the plain ones."""

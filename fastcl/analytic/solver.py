@@ -95,9 +95,8 @@ class Solver:
         weight = step = self._with_fresh_rows(self.solved[:-1] - self.solved[-1])
         scattered = self.means[:-1] - self.means[-1]
         change, units = penalty - self.penalty, self.penalty.sqrt()
-        while (
-            change.any() and (change / units * step).norm() > _TOLERANCE * (units * weight).norm()
-        ):
+        negligible = _TOLERANCE * (units * weight).norm()
+        while (change / units * step).norm() > negligible:
             pull = change * step
             step = -self._with_fresh_rows(self.inverse(pull))
             weight, scattered = weight + step, scattered - pull

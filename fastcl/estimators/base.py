@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import functools
 import logging
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
@@ -24,24 +22,22 @@ from tqdm import tqdm
 from fastcl._checks import checked_non_negative, checked_positive
 from fastcl._stored import classifiers as stored
 from fastcl._stored import pickles
-from fastcl.analytic.features import Columns
-from fastcl.analytic.model import Batch, Model
+from fastcl.analytic.model import Model
 from fastcl.data import Sequences
-from fastcl.data._labels import label_order
 from fastcl.data.recordings import are_one_rate
 from fastcl.data.storage import replacing, save_tensors
 from fastcl.estimators._host import working_on_cpu
+from fastcl.estimators._limit import novelty_limit
 from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.inputs import Array
 from fastcl.estimators.labels import as_array, labels_like, labels_of, weights_of
-from fastcl.estimators.learned import Learned, batches_of
+from fastcl.estimators.learned import Learned, featured
 from fastcl.estimators.provenance import Provenance
 
 CLASSIFIER_FORMAT = 4
 PROGRESS_LAYOUT = "Learning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 Knowledge = pickles.Record  # Released pickles look for it here.
 
-_SAMPLES_TO_RECOGNISE = 100
 _log = logging.getLogger(__name__)
 
 
@@ -109,25 +105,9 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         `X` has samples of known classes that the model has not learned.
         """
-        if not checked_positive("false_refusals", false_refusals) < 1:
-            raise ValueError(f"false_refusals must be below 1, got {false_refusals}")
         with self._changing():
             learned = self._taught()
-            samples = self._read(X, learned)
-            above = int(false_refusals * (len(samples) + 1) + 1e-9)
-            if not above:
-                least = math.ceil(1 / false_refusals) - 1
-                raise ValueError(
-                    f"that rate needs {least:,} held-out samples, got {len(samples):,}"
-                )
-            if isinstance(learned.model, Model) and _seems_learned(learned.model, samples):
-                raise ValueError(
-                    "the model has learned these samples, so their limit would refuse most others; "
-                    "pass held-out ones"
-                )
-            self.max_novelty = float(
-                np.sort(learned.answers(samples, with_novelty=True)[1])[-above]
-            )
+            self.max_novelty = novelty_limit(learned, self._read(X, learned), false_refusals)
         return self
 
     def blank(self) -> Self:
@@ -203,14 +183,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def summary(self) -> str:
         """Its method, channels, record and classes, as `fastcl inspect` prints them."""
         learned = self._fitted()
-        lines = [f"{name}: {fact}" for name, fact in self._facts().items() if fact is not None]
-        lines += [*learned.provenance.summary().splitlines(), f"Classes: {len(learned.classes):,}"]
-        counts = learned.hidden | dict(zip(learned.classes.tolist(), learned.counts, strict=True))
-        width = max((len(str(label)) for label in counts), default=0)
-        for label in sorted(counts, key=lambda label: label_order(str(label))):
-            hint = ", only hidden" if label in learned.hidden else ""
-            lines.append(f"  {label!s:<{width}}  {round(counts[label], 3):,.10g}{hint}")
-        return "\n".join(lines)
+        facts = [f"{name}: {fact}" for name, fact in self._facts().items() if fact is not None]
+        return "\n".join([*facts, learned.summary()])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load`, whole or not at all. It holds no code."""
@@ -363,19 +337,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         with self._progress() as show:
             if isinstance(model, GimModel):
                 return model.learned(samples, labels, show)
-
-            # A batch costs something for each class in it, so the classes come one after another.
-            order = sorted(range(len(labels)), key=labels.__getitem__)
-            if order != [*range(len(order))]:
-                samples, weights = samples.take(torch.tensor(order)), weights[order]
-                labels = sorted(labels)
-
-            def batches() -> Iterator[Batch]:
-                for rows, x, lengths in batches_of(samples):
-                    yield model.features(x, lengths), labels[rows], weights[rows]
-                    show(rows.stop / len(samples))
-
-            return model.learned(batches())
+            return model.learned(featured(model.features, samples, labels, weights, show))
 
     @contextlib.contextmanager
     def _progress(self) -> Iterator[Callable[[float], None]]:
@@ -449,10 +411,3 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Of each argument of the class that `load` gives."""
         stored_as = next(base for base in cls.__mro__ if base.__name__ == cls._stored_as)
         return stored_as().get_params()
-
-
-def _seems_learned(model: Model, samples: Sequences) -> bool:
-    step = math.ceil(len(samples) / _SAMPLES_TO_RECOGNISE)
-    some = samples.take(torch.arange(0, len(samples), step))
-    columns = [model.features(x, lengths) for _, x, lengths in batches_of(some)]
-    return model.seems_to_hold(Columns.joined(columns))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from fastcl._stored.answers import StoredAnswers
 from fastcl._stored.features import FittedSequences, FittedVectors
-from fastcl.analytic.features import SequenceFeatures, VectorFeatures
-from fastcl.analytic.model import Model
+from fastcl.analytic.features import Features, SequenceFeatures, VectorFeatures
+from fastcl.analytic.model import Batch, Model
 from fastcl.data import Sequences
+from fastcl.data._labels import label_order
 from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.inputs import Array
 from fastcl.estimators.labels import as_array
@@ -73,6 +74,16 @@ class Learned:
             if with_novelty:
                 novelty[rows] = strangeness.numpy()
         return probabilities, novelty
+
+    def summary(self) -> str:
+        """Its record, and each class with its weight."""
+        lines = [*self.provenance.summary().splitlines(), f"Classes: {len(self.classes):,}"]
+        weights = self.hidden | dict(zip(self.classes.tolist(), self.counts, strict=True))
+        width = max((len(str(label)) for label in weights), default=0)
+        for label in sorted(weights, key=lambda label: label_order(str(label))):
+            hint = ", only hidden" if label in self.hidden else ""
+            lines.append(f"  {label!s:<{width}}  {round(weights[label], 3):,.10g}{hint}")
+        return "\n".join(lines)
 
     def with_model(self, model: Model | GimModel, provenance: Provenance) -> Self:
         """The record loses whatever belongs to a class that has gone."""
@@ -177,3 +188,19 @@ def batches_of(samples: Sequences) -> Iterator[tuple[slice, Tensor, Tensor]]:
     for x, lengths, _ in samples.bounded_batches(_BATCH, torch.float64):
         yield slice(start, start + x.shape[0]), x, lengths
         start += x.shape[0]
+
+
+def featured(
+    features: Features,
+    samples: Sequences,
+    labels: list[Any],
+    weights: Tensor,
+    on_progress: Callable[[float], None],
+) -> Iterator[Batch]:
+    """A batch costs something for each class in it, so the classes come one after another."""
+    order = sorted(range(len(labels)), key=labels.__getitem__)
+    if order != [*range(len(order))]:
+        samples, labels, weights = samples.take(torch.tensor(order)), sorted(labels), weights[order]
+    for rows, x, lengths in batches_of(samples):
+        yield features(x, lengths), labels[rows], weights[rows]
+        on_progress(rows.stop / len(samples))
