@@ -10,7 +10,7 @@ from torch import Tensor
 from fastcl._devices import CPU
 from fastcl._stored.convolutions import Convolutions
 from fastcl._stored.reservoir import Reservoir
-from fastcl.analytic.features import Columns, Features, Head
+from fastcl.analytic.features import Columns, Features, Head, SequenceFeatures, VectorFeatures
 from fastcl.analytic.features.base import ranges_of
 from fastcl.analytic.features.contests import Contests
 from fastcl.analytic.state import State
@@ -48,6 +48,7 @@ class FittedVectors(FittedFeatures):
     """Random cosines."""
 
     kind = "fitted vectors"
+    sharpness = VectorFeatures.sharpness
     precision = torch.float64
 
     @cached_property
@@ -68,6 +69,7 @@ class FittedSequences(FittedFeatures):
     """Convolutions or reservoirs. A classifier of format 3 has contests beside them."""
 
     kind = "fitted sequences"
+    sharpness = SequenceFeatures.sharpness
 
     @cached_property
     def levels(self) -> Convolutions | Reservoir:

@@ -20,7 +20,7 @@ FARTHEST = 20.0  # in deviations, so that one wild column has a bounded say
 # A shortfall is squared, so that the small ones of known samples hardly count. Its weight follows
 # the scores' noise, which falls as classes come, since near classes then take some of each score.
 _SHORTFALL_WEIGHT, _BY_NOISE, _USUAL_NOISE, _RANGE_OF_NOISE = 14.0, 1.5, 0.1, (0.03, 0.11)
-_PLAIN_SHARE = 0.55  # of the distance, for the columns in the user's units
+_PLAIN_SHARE = 0.45  # of the distance, for the columns in the user's units
 _ALLOWANCE = 3.0  # A class of n samples is allowed this shortfall over n.
 _BORROWED_SAMPLES, _BORROWED_FOR_SIZE, _IMAGINED_SAMPLES = 10, 2, 0.3
 _QUIET, _FLOAT32 = 0.3, 1e-6
@@ -54,7 +54,8 @@ class Novelty(NamedTuple):
         plain = _PLAIN_SHARE if of_fourths.any() else 0
         of_fourths *= plain**2 / 3 / of_fourths.sum().clamp(min=1e-30)
         of_squares *= (1 - plain) / of_squares.sum()
-        allowed = (1 - _ALLOWANCE / sums[0].sizes()) * (count > 1)
+        # Among very few classes, a low score means doubt between them more often than a new one.
+        allowed = (1 - _ALLOWANCE / sums[0].sizes()) * (1 - 1 / count**2)
         expected = readout.expected.clamp(min=0.01)
         noise = (readout.variance.sqrt() / readout.usual.clamp(min=0.01)).clamp(*_RANGE_OF_NOISE)
         of_shortfall = _SHORTFALL_WEIGHT * (noise / _USUAL_NOISE) ** _BY_NOISE

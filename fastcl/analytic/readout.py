@@ -14,10 +14,7 @@ from fastcl.analytic.sums import Sums
 
 # All were chosen with bench/validation.py.
 _TRUST = (1.5, 20), (2.0, 30_000)  # in the heads' merits: each part, and the samples for half of it
-# The softmax's sharpness is a product of powers. Some grow with the *fewness* of the samples, which
-# is 1 for one sample a class and falls to 0 for many.
-_SHARPNESS, _BY_SIGNAL, BY_NOISE = 1.15, 0.45, -0.69
-_BY_CLASSES, _BY_CLASSES_IF_FEW, _IF_FEW, _BY_BEST_IF_FEW = 1.2, 0.44, 0.39, -0.74
+_BY_SIGNAL, BY_NOISE = 0.45, -0.69  # the powers of these in the softmax's sharpness
 LEAST_BEST, SHORTFALL_NOISE = 0.1, 0.03
 BY_SHORTNESS = -2.0
 
@@ -57,9 +54,9 @@ class Readout(NamedTuple):
             values = (torch.as_tensor(getattr(s, name), dtype=torch.float64) for s in scorers)
             return torch.tensor(shares, dtype=torch.float64) @ torch.stack([*values])
 
-        fewness = count / samples
-        by_classes = math.log(1 + count) ** (_BY_CLASSES + _BY_CLASSES_IF_FEW * fewness)
-        sharpness = _SHARPNESS * mean("signal") ** _BY_SIGNAL * by_classes * _IF_FEW**fewness
+        fewness, rule = count / samples, features.sharpness
+        by_classes = math.log(1 + count) ** (rule.by_classes + rule.by_classes_if_few * fewness)
+        sharpness = rule.base * mean("signal") ** _BY_SIGNAL * by_classes * rule.if_few**fewness
         constants = (
             mean("bias"),
             mean("expected"),
@@ -67,7 +64,7 @@ class Readout(NamedTuple):
             sharpness,
             mean("noise").square().clamp(1e-12, 1e12),
             mean("expected").mean(),
-            torch.tensor(_BY_BEST_IF_FEW * fewness),
+            torch.tensor(rule.by_best_if_few * fewness),
             _least_log_length(sums) - last[-1] if features.has_length else torch.tensor(-1e38),
         )
         return cls(centre, plain_centre, reach, weight, *(value.float() for value in constants))

@@ -59,6 +59,19 @@ class Head(NamedTuple):
         return batch.plain if self.any_size else self.of(batch.values)
 
 
+class Sharpness(NamedTuple):
+    """The softmax's sharpness is a product of powers, of which these depend on the kind of sample.
+
+    Some grow with the samples' *fewness*, which is 1 for one sample a class and 0 for very many.
+    """
+
+    base: float
+    if_few: float
+    by_classes: float
+    by_classes_if_few: float
+    by_best_if_few: float
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weights:
     """Each field is a tensor, a whole number, a tuple of those, or other `Weights`.
@@ -117,6 +130,7 @@ class Features(Weights):
 
     kind: ClassVar[str]  # the name under which they are stored
     precision: ClassVar[torch.dtype] = torch.float32  # that the readout needs
+    sharpness: ClassVar[Sharpness]
     has_length: ClassVar[bool] = False  # whether the last column is the log of the length
     channels: int
 
@@ -137,10 +151,10 @@ class Features(Weights):
         return torch.full_like(means, _RESOLUTION)
 
 
-def plain_head(columns: range, prior: float, few: float = 0.0) -> Head:
+def plain_head(columns: range, prior: float) -> Head:
     """For numbers in the user's units. A few of them need hardly any penalty."""
     ridge = len(columns) / (len(columns) + _PLAIN_COLUMNS_FOR_HALF_RIDGE)
-    return Head(columns, prior, ridge, few=few, lift=1.0, quiet=0, any_size=True)
+    return Head(columns, prior, ridge, quiet=0, any_size=True)
 
 
 def coarse(values: Array) -> Tensor:

@@ -14,6 +14,7 @@ from fastcl.analytic.features.base import (
     Features,
     Head,
     Random,
+    Sharpness,
     plain_head,
     ranges_of,
 )
@@ -32,7 +33,7 @@ from fastcl.ops._columns import (
 
 PLAIN_ROWS = ROUGHNESS.stop  # Of the summary: each channel's mean, deviation and roughness.
 
-# Chosen with bench/validation.py, as were the heads' numbers.
+# Chosen with bench/validation.py, as were the heads' numbers and the sharpness.
 _CONTEST_HEADS, _ENOUGH_STEPS = 4, 64
 _LOG_RESOLUTION, _LENGTH_RESOLUTION, _MEAN_RESOLUTION = 0.01, 0.1, 0.003
 
@@ -42,6 +43,7 @@ class SequenceFeatures(Features):
     """The columns are in the order of the fields. Plain ones, from the summary, come last."""
 
     kind = "sequences"
+    sharpness = Sharpness(1.15, 0.39, by_classes=1.2, by_classes_if_few=0.44, by_best_if_few=-0.74)
     has_length = True
     length: int  # that the dilations suit
     contests: Contests  # on each channel by itself
@@ -91,7 +93,7 @@ class SequenceFeatures(Features):
             Head(slopes, prior=1.0, ridge=0.02, crowding=0.3, quiet=0.3),
             Head(shapes, prior=0.9, ridge=0.01, crowding=0.05, quiet=0.5),
             Head(levels, prior=1.2, ridge=0.03, lift=1.0),
-            plain_head(plain, prior=1.2),
+            plain_head(plain, prior=1.2)._replace(lift=1.0),
         )
 
     def __call__(self, x: Tensor, lengths: Tensor) -> Columns:

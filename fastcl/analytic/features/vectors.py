@@ -15,6 +15,7 @@ from fastcl.analytic.features.base import (
     Features,
     Head,
     Random,
+    Sharpness,
     coarse,
     plain_head,
     ranges_of,
@@ -23,7 +24,7 @@ from fastcl.analytic.features.base import (
 from fastcl.analytic.features.standardize import LARGEST, SMALLEST
 
 NEGLIGIBLE = 1e-9  # as a share of a vector's length
-# Chosen with bench/validation.py, as were the heads' numbers.
+# Chosen with bench/validation.py, as were the heads' numbers and the sharpness.
 _FREQUENCY, _FREQUENCY_OF_LENGTH = 0.9, 0.5
 _FEW = 8
 _SLOWEST, _QUICKEST, _HEIGHT_BY_SPEED, _MOST_READ = 0.25, 32.0, -0.3, 4
@@ -34,6 +35,7 @@ class VectorFeatures(Features):
     """Waves of the direction and length, waves of a few numbers each, and the plain numbers."""
 
     kind = "vectors"
+    sharpness = Sharpness(1.6, 0.31, by_classes=0.57, by_classes_if_few=1.03, by_best_if_few=-0.48)
     precision = torch.float64  # So that no answer depends on the size of its batch.
     directions: Tensor  # [D + 1, waves], whose last row is for the logarithm of the length
     picks: Tensor  # [_MOST_READ, waves]: the numbers that each wave of the second kind reads
@@ -72,8 +74,8 @@ class VectorFeatures(Features):
         direction, logs, plain = ranges_of(*widths)
         return (
             Head(direction, prior=1.0, ridge=0.1, few=_FEW),
-            Head(logs, prior=0.4, ridge=0.3, few=_FEW),
-            plain_head(plain, prior=0.6, few=_FEW),
+            Head(logs, prior=0.2, ridge=0.3, few=_FEW),
+            plain_head(plain, prior=0.6)._replace(few=_FEW),
         )
 
     def __call__(self, x: Tensor, lengths: Tensor) -> Columns:
