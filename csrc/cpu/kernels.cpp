@@ -19,18 +19,10 @@ namespace fastcl::cpu {
 namespace {
 
 template <class T>
-constexpr Kernels<T> kKernels{lmn_forward<T>,
-                              lmn_backward<T>,
-                              lstm_forward<T>,
-                              lstm_backward<T>,
-                              weight_gradients<T>,
-                              pool_convolutions<T>,
-                              pool_contests<T>,
-                              sequence_columns<T>,
-                              kaf<T>,
-                              pull<T>,
-                              add_squared_products<T>,
-                              score<T>,
+constexpr Kernels<T> kKernels{lmn_forward<T>,   lmn_backward<T>,         lstm_forward<T>,
+                              lstm_backward<T>, weight_gradients<T>,     pool_convolutions<T>,
+                              pool_contests<T>, sequence_columns<T>,     kaf<T>,
+                              pull<T>,          add_squared_products<T>, score<T>,
                               project<T>};
 
 }  // namespace

@@ -61,6 +61,11 @@ class Learned:
         """Every one that it has heard of."""
         return [*self.classes.tolist(), *self.hidden]
 
+    @property
+    def has_scaled_novelty(self) -> bool:
+        """Whether it is on the scale of `analytic.novelty`, which a GIM's may not be."""
+        return isinstance(self.model, Model) and not self.stored
+
     def answers(self, samples: Sequences, with_novelty: bool) -> tuple[Array, Array]:
         """The probabilities of the `classes`, and the novelty if that is wanted."""
         probabilities = np.zeros((len(samples), len(self.classes)))

@@ -8,8 +8,8 @@ import numpy as np
 from fastcl._checks import checked_count, checked_non_negative
 from fastcl.estimators.inputs import Array, plain
 
-# Both were chosen with bench/stream.py, on validation data.
-SMOOTHING, _EVIDENCE_PER_WINDOW = 5, 2
+# All were chosen with bench/stream.py, on validation data.
+SMOOTHING, _EVIDENCE_PER_WINDOW, _DOUBT_PER_NOVELTY = 5, 2, 20
 
 
 class Answer(NamedTuple):
@@ -17,6 +17,12 @@ class Answer(NamedTuple):
     label: Any  # None for no known class
     probability: float
     novelty: float
+
+
+class _Belief(NamedTuple):
+    labels: list[Any]
+    chances: Array
+    novelties: list[float]  # of the latest windows, which overlap each other
 
 
 class Stream:
@@ -38,7 +44,7 @@ class Stream:
     def reset(self) -> None:
         """Ends a recording, so that no window spans what has come and what follows."""
         self._frames, self._start = np.empty((0, self._classifier.n_features_in_)), self._seen
-        self._belief: tuple[list[Any], Array] | None = None
+        self._belief: _Belief | None = None
 
     def push(self, frames: Any) -> list[Answer]:
         """One answer for each window that `frames` complete. They are [n, D], or one frame."""
@@ -76,8 +82,8 @@ class Stream:
         return x
 
     def _answer(
-        self, x: Array, start: int, belief: tuple[list[Any], Array] | None
-    ) -> tuple[Answer, tuple[list[Any], Array] | None]:
+        self, x: Array, start: int, belief: _Belief | None
+    ) -> tuple[Answer, _Belief | None]:
         """The belief is that of a hidden Markov model, in which a class tends to go on."""
         classifier = self._classifier
         learned, limit = classifier._taught(), classifier.max_novelty
@@ -85,10 +91,15 @@ class Stream:
         (chances,), (novelty,) = classifier._answers(X, learned, with_novelty=True)
         if np.isnan(chances).any() or (limit is not None and novelty > limit):
             return Answer(start, None, float(chances.max()), float(novelty)), None
-        labels = learned.classes.tolist()
-        if self._stays and belief is not None and belief[0] == labels:
-            prior = self._stays * belief[1] + (1 - self._stays) / len(labels)
-            chances = prior * chances**self._news
+        labels, novelties = learned.classes.tolist(), [float(novelty)]
+        if self._stays and belief is not None and belief.labels == labels:
+            novelties = [*belief.novelties, *novelties][-math.ceil(self.window / self.hop) :]
+            news = self._news
+            if learned.has_scaled_novelty:
+                # A window across a change or a jolt is stranger than one that it overlaps.
+                news *= math.exp(-_DOUBT_PER_NOVELTY * (novelty - min(novelties)))
+            prior = self._stays * belief.chances + (1 - self._stays) / len(labels)
+            chances = prior * chances**news
             chances /= chances.sum()
         answer = Answer(start, labels[chances.argmax()], float(chances.max()), float(novelty))
-        return answer, (labels, chances)
+        return answer, _Belief(labels, chances, novelties)

@@ -135,6 +135,17 @@ def test_smoothing_rides_out_a_blip_and_can_be_turned_off(classifier):
     assert sum(a.label != "row" for a in smooth) < sum(a.label != "row" for a in raw)
 
 
+@pytest.mark.parametrize(("strange_windows", "changes"), [(3, False), (6, True)])
+def test_a_strange_window_counts_for_little_unless_all_are(
+    classifier, monkeypatch, strange_windows, changes
+):
+    sure_of = 0.997 * np.eye(len(classifier.classes_)) + 0.001
+    script = iter(6 * [(sure_of[:1], [0.5])] + strange_windows * [(sure_of[1:2], [0.8])])
+    monkeypatch.setattr(classifier, "_answers", lambda *_, **__: next(script))
+    answers = classifier.stream(hop=10).push(frames("row", 30 + 10 * (6 + strange_windows)))
+    assert answers[-1].label == classifier.classes_[int(changes)]
+
+
 def test_a_stream_refuses_the_unknown_survives_bad_frames_and_keeps_little(classifier, monkeypatch):
     monkeypatch.setattr(classifier, "max_novelty", 0.5)
     stream = classifier.stream()
