@@ -180,11 +180,22 @@ def test_a_first_lot_in_other_units_is_taken_back_without_harm(make, data, count
 
 @kinds
 @pytest.mark.parametrize("count", [12, 300])
-def test_a_glitch_that_is_taken_back_costs_little(make, data, count):
+def test_a_glitch_that_is_taken_back_costs_at_most_its_own_column(make, data, count):
     (X, y), test = data(NAMES, count), data(NAMES, 40, seed=1)
-    glitch = [X[0] * [1e25, 1, 1]], y[:1]
-    classifier = reloaded(make().fit(X, y).partial_fit(*glitch)).unlearn(*glitch)
-    assert classifier.score(*test) > make().fit(X, y).score(*test) - 0.05
+    clean = make().fit(X, y)
+
+    def after(factors):
+        glitch = [X[0] * factors], y[:1]
+        return reloaded(reloaded(clean).partial_fit(*glitch)).unlearn(*glitch)
+
+    def blinded(samples):
+        return [x * [0, 1, 1] for x in samples]
+
+    # The first channel has half of the signal, and the last has none.
+    assert_same(after([1e4, 1, 1]), clean, test[0])
+    assert after([1, 1, 1e25]).score(*test) > clean.score(*test) - 0.05
+    without_channel = make().fit(blinded(X), y).score(blinded(test[0]), test[1])
+    assert after([1e25, 1, 1]).score(*test) > without_channel
 
 
 @kinds
