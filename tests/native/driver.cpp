@@ -158,6 +158,7 @@ void run_all() {
        Waves{waves, f.input((kSpreadRows * D + 1) * waves), f.input(waves)}, f.input(D * waves),
        runs.data(), lengths, x, f.output(B * width), a.output(B * plain)},
       2);
+  if (sizeof(T) == sizeof(float)) f.print();  // Columns are float32 for either input.
 
   for (const bool is_gaussian : {true, false}) {
     Kaf<T> kaf{B,

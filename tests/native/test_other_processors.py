@@ -57,7 +57,7 @@ def host():
 
 
 def assert_agree(actual, expected):
-    assert len(actual) == len(expected) == 2 * (3 * 18 + 13) + 18
+    assert len(actual) == len(expected) == 2 * (3 * 18 + 13) + 1 + 18
     for (ours, tolerance), (theirs, _) in zip(actual, expected, strict=True):
         assert theirs.abs().max() > 0.01
         assert_near(ours, theirs, tolerance)
