@@ -1,31 +1,24 @@
-"""What the classifiers share: their calls and their files."""
+"""The calls that all classifiers share."""
 
 import contextlib
 import copy
 import dataclasses
-import functools
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.base import ClassifierMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from tqdm import tqdm
 
-from fastcl._checks import checked_non_negative, checked_positive
-from fastcl._stored import classifiers as stored
+from fastcl._checks import checked_positive
 from fastcl._stored import pickles
 from fastcl.analytic.model import Model
 from fastcl.data import Sequences
 from fastcl.data.recordings import are_one_rate
-from fastcl.data.storage import replacing, save_tensors
 from fastcl.estimators._host import working_on_cpu
 from fastcl.estimators._limit import novelty_limit
 from fastcl.estimators.gim.model import GimModel
@@ -33,22 +26,18 @@ from fastcl.estimators.inputs import Array
 from fastcl.estimators.labels import as_array, labels_like, labels_of, weights_of
 from fastcl.estimators.learned import Learned, featured
 from fastcl.estimators.provenance import Provenance
+from fastcl.estimators.storable import Storable
 
-CLASSIFIER_FORMAT = 4
 PROGRESS_LAYOUT = "Learning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 Knowledge = pickles.Record  # Released pickles look for it here.
 
 _log = logging.getLogger(__name__)
 
 
-class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
     """Each call that teaches returns the classifier, and changes nothing if it fails."""
 
-    random_state: Any
     verbose: bool
-    max_novelty: float | None = None
-    _learned: Learned
-    _stored_as: ClassVar[str]  # the class that `load` gives, also for a subclass
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Starts afresh, and learns these samples. One from `blank` keeps its features."""
@@ -186,52 +175,12 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         facts = [f"{name}: {fact}" for name, fact in self._facts().items() if fact is not None]
         return "\n".join([*facts, learned.summary()])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file for `load`, whole or not at all. It holds no code."""
-        save_tensors(Path(path), "classifier", CLASSIFIER_FORMAT, self._state())
-
-    def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Writes one ONNX file that needs neither fastcl nor torch. It needs the extra `onnx`."""
-        from fastcl.estimators.export import as_onnx, described
-
-        with working_on_cpu():
-            content = as_onnx(described(self._taught(), self._channel_order(), self._metadata()))
-        with replacing(Path(path)) as file:
-            file.write(content)
-
-    def __copy__(self) -> Self:
-        """What has been learned never changes in place, so a copy can share it."""
-        other = object.__new__(type(self))
-        other.__dict__.update(
-            {name: value for name, value in vars(self).items() if name != "_lock"}
-        )
-        return other
-
-    def __getstate__(self) -> dict[str, Any]:
-        """What it has learned is pickled as `save` writes it."""
-        state = {name: value for name, value in super().__getstate__().items() if name != "_lock"}
-        if "_learned" in state:
-            with working_on_cpu():
-                state["_learned"] = state["_learned"].state()
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        with working_on_cpu():
-            state = pickles.upgraded(state, self._stored_as, self._defaults())
-            super().__setstate__(state)
-            if "_learned" in state:
-                self._adopt(Learned.from_state(state["_learned"]))
-
     def _read(self, X: Any, learned: Learned | None) -> Sequences:
         """With nothing `learned`, it also sets `n_features_in_` and any `feature_names_in_`."""
         raise NotImplementedError
 
     def _untaught(self, samples: Sequences, seed: int) -> Model | GimModel:
         raise NotImplementedError
-
-    def _channel_order(self) -> list[int] | None:
-        """The user's channel for each of the model's, or None for vectors."""
-        return None
 
     def _facts(self) -> dict[str, Any]:
         channels = self._channels() or [self.n_features_in_]
@@ -257,17 +206,6 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         with working_on_cpu():
             return learned.answers(self._read(X, learned), with_novelty)
 
-    def _fitted(self) -> Learned:
-        if "_learned" not in vars(self):
-            check_is_fitted(self, "_learned")
-        return self._learned
-
-    def _taught(self) -> Learned:
-        learned = self._fitted()
-        if not learned.columns:
-            raise NotFittedError("the classifier is blank; teach it, or merge another into it")
-        return learned
-
     def _analytic(self, call: str) -> Learned:
         learned = self._fitted()
         if not isinstance(learned.model, Model):
@@ -291,9 +229,6 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         theirs = other._learned
         labels = labels_like(theirs.labels, self._learned.labels)
         return theirs.renamed(dict(zip(theirs.labels, labels, strict=True)))
-
-    def _channels(self) -> list[str]:
-        return [*map(str, getattr(self, "feature_names_in_", ()))]
 
     def _known(self, labels: Any, call: str) -> list[Any]:
         known = self._learned.labels
@@ -358,56 +293,3 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             )
             self.max_novelty = None
         return self._adopt(learned)
-
-    def _adopt(self, learned: Learned) -> Self:
-        counts = learned.counts
-        self._learned, self.classes_ = learned, learned.classes
-        self.class_count_ = counts if (counts % 1).any() else counts.astype(np.int64)
-        return self
-
-    def _checked_max_novelty(self) -> float | None:
-        limit = self.max_novelty
-        return None if limit is None else checked_non_negative("max_novelty", limit)
-
-    def _metadata(self) -> dict[str, Any]:
-        optional = {
-            "channels": self._channels() or None,
-            "max_novelty": self._checked_max_novelty(),
-        }
-        given = {name: value for name, value in optional.items() if value is not None}
-        return {"classes": self.classes_.tolist(), **given, **self.provenance_.table}
-
-    def _state(self) -> dict[str, Any]:
-        parameters = {name: getattr(self, name) for name in self._defaults()}
-        parameters |= {"verbose": False, "max_novelty": self._checked_max_novelty()}
-        if isinstance(self.random_state, np.random.RandomState):
-            parameters["random_state"] = None
-        for name, value in parameters.items():
-            parameters[name] = value.item() if isinstance(value, np.generic) else value
-        with working_on_cpu():
-            learned = self._fitted().state()
-        channels = self._channels() or None
-        return {"class": self._stored_as, "parameters": parameters, "channels": channels, **learned}
-
-    @classmethod
-    def _from_state(cls, state: Mapping[str, Any]) -> Self:
-        with working_on_cpu():
-            state = stored.upgraded(state)
-            self = cls._of(Learned.from_state(state), **state["parameters"])
-        if state["channels"] is not None:
-            self.feature_names_in_ = np.array(state["channels"], object)
-        return self
-
-    @classmethod
-    def _of(cls, learned: Learned, **parameters: Any) -> Self:
-        self, model = cls(**parameters)._adopt(learned), learned.model
-        is_gim = isinstance(model, GimModel)
-        self.n_features_in_ = model.gim.experts.input_size if is_gim else model.features.channels
-        return self
-
-    @classmethod
-    @functools.cache
-    def _defaults(cls) -> dict[str, Any]:
-        """Of each argument of the class that `load` gives."""
-        stored_as = next(base for base in cls.__mro__ if base.__name__ == cls._stored_as)
-        return stored_as().get_params()

@@ -16,7 +16,7 @@ from fastcl.analytic.model import Model
 from fastcl.data import DataError, Sequences
 from fastcl.data.storage import load_tensors
 from fastcl.estimators._host import working_on_cpu
-from fastcl.estimators.base import CLASSIFIER_FORMAT, Classifier
+from fastcl.estimators.base import Classifier
 from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.gim.recipe import TrainingRecipe
 from fastcl.estimators.gim.saved_model import (
@@ -36,6 +36,7 @@ from fastcl.estimators.inputs import (
 )
 from fastcl.estimators.learned import Learned, batches_of
 from fastcl.estimators.provenance import Provenance
+from fastcl.estimators.storable import CLASSIFIER_FORMAT
 from fastcl.estimators.stream import SMOOTHING, Stream
 from fastcl.nn.gim import GATES
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastcl.ops._backend import use_cpu_kernel
-from fastcl.ops._convolution import GROUP, TAPS, Sizes
-from fastcl.ops._extension import addresses, contiguous, launch
+from fastcl.ops._convolution import GROUP, TAPS, Sizes, pool_into
 from fastcl.ops._lengths import clean_padding
 from fastcl.ops._library import define
 
@@ -86,11 +85,8 @@ def _empty(x: Tensor, lengths: Tensor, weight: Tensor, *_: Sizes) -> Tensor:
     return x.new_empty((x.shape[0], LEVELS + 2, RIVALS, weight.shape[1]))
 
 
-def _launch(x: Tensor, lengths: Tensor, weight: Tensor, dilations: Sizes, kinds: Sizes) -> Tensor:
-    pooled, kept = _empty(x, lengths, weight), contiguous(lengths, x, weight)
-    sizes = *x.shape, weight.shape[1]
-    launch("pool_contests", x, sizes, dilations, kinds, *addresses(*kept, pooled))
-    return pooled
+def _launch(x: Tensor, lengths: Tensor, weight: Tensor, *lists: Sizes) -> Tensor:
+    return pool_into(_empty(x, lengths, weight), "pool_contests", x, lengths, weight, *lists)
 
 
 _native = define(

@@ -63,6 +63,15 @@ def capped(y: Tensor, slack: Tensor) -> Tensor:
     return y.minimum(y.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) + slack)
 
 
+def pool_into(
+    pooled: Tensor, kernel: str, x: Tensor, lengths: Tensor, weight: Tensor, *lists: Sizes
+) -> Tensor:
+    """The `lists` are the dilations, and what else the kernel knows of each group of filters."""
+    kept, sizes = contiguous(lengths, x, weight), (*x.shape, weight.shape[1])
+    launch(kernel, x, sizes, *lists, *addresses(*kept, pooled))
+    return pooled
+
+
 def _reference(
     x: Tensor, lengths: Tensor, weight: Tensor, dilations: Sizes, windows: Sizes
 ) -> Tensor:
@@ -88,11 +97,8 @@ def _empty(x: Tensor, lengths: Tensor, weight: Tensor, *_: Sizes) -> Tensor:
     return x.new_empty((x.shape[0], 2, THRESHOLDS, weight.shape[1]))
 
 
-def _launch(x: Tensor, lengths: Tensor, weight: Tensor, dilations: Sizes, windows: Sizes) -> Tensor:
-    pooled, kept = _empty(x, lengths, weight), contiguous(lengths, x, weight)
-    sizes = *x.shape, weight.shape[1]
-    launch("pool_convolutions", x, sizes, dilations, windows, *addresses(*kept, pooled))
-    return pooled
+def _launch(x: Tensor, lengths: Tensor, weight: Tensor, *lists: Sizes) -> Tensor:
+    return pool_into(_empty(x, lengths, weight), "pool_convolutions", x, lengths, weight, *lists)
 
 
 _native = define(
