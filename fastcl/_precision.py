@@ -17,6 +17,11 @@ def widened(tensor: _MaybeTensor) -> _MaybeTensor:
     return tensor.float() if tensor is not None and tensor.dtype in HALVES else tensor
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """A view in which each complex number is two real ones, in a last dimension."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
@@ -45,6 +50,10 @@ def autocast_dtype(weight: Tensor) -> torch.dtype:
     if dtype != torch.float64 and _is_autocasting(device_type):
         return torch.get_autocast_dtype(device_type)
     return dtype
+
+
+def autocast_in_force(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if _is_autocasting(device_type) else None
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

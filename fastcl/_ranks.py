@@ -55,7 +55,7 @@ class Ranks:
         values = [value] * self.size
         if self.size > 1:
             self.meet()
-            with self._as_current():
+            with self.on_own_device():
                 dist.all_gather_object(values, value, group=self.group)
         return values
 
@@ -64,7 +64,7 @@ class Ranks:
         values = [value]
         if self.size > 1:
             self.meet()
-            with self._as_current():
+            with self.on_own_device():
                 dist.broadcast_object_list(values, dist.get_global_rank(self.group, 0), self.group)
         return values[0]
 
@@ -74,7 +74,7 @@ class Ranks:
         if self.size > 1:
             self.meet()
             first = dist.get_global_rank(self.group, 0)
-            with self._as_current():
+            with self.on_own_device():
                 dist.gather_object(value, None if self.rank else values, first, self.group)
         return values
 
@@ -96,7 +96,7 @@ class Ranks:
         dist.all_reduce(dense, operation, self.group)
         return tensor if dense is tensor else tensor.copy_(dense)
 
-    def _as_current(self) -> contextlib.AbstractContextManager[Any]:
+    def on_own_device(self) -> contextlib.AbstractContextManager[Any]:
         """Objects travel through the current GPU, which is the first on every rank until set."""
         is_cuda = self._device.type == "cuda"
         return torch.cuda.device(self._device) if is_cuda else contextlib.nullcontext()

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastcl._checks import check_choice
 from fastcl._model.batches import require_samples
 from fastcl._precision import widened
+from fastcl._ranks import Ranks
 
 Metric = Callable[[Any, Tensor], Tensor]
 HIGHER_IS_BETTER = {"accuracy": True, "binary_accuracy": True, "mse": False, "mae": False}
@@ -39,6 +40,12 @@ class Tally:
                 'outputs, pass metric="binary_accuracy", "mse" or "mae"'
             )
         self._count += values[next(iter(self._sums))].numel()
+
+    def pool(self, ranks: Ranks) -> None:
+        """Takes in what the other ranks have added. Collective."""
+        sums, counts = zip(*ranks.gather((self._sums, self._count)), strict=True)
+        dims = [dim for dim in self._sums if all(dim in other for other in sums)]
+        self._sums, self._count = {d: sum(other[d] for other in sums) for d in dims}, sum(counts)
 
     def mean(self) -> float:
         require_samples(self._count)

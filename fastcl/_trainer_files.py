@@ -4,13 +4,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from fastcl.data.storage import load_tensors, save_tensors
+from fastcl.data.storage import load_tensors, save_tensors, write_text
 from fastcl.strategies import Strategy
 
 _KIND, _FORMAT = "trainer checkpoint", 1
 _PRIVATE = "_fastcl"  # `Trainer` uploads nothing whose name starts so.
 _LATEST = "latest-checkpoint"
 _SHARDS = "fastcl-task"
+_FINISHED = "finished-task"
 
 
 def save_state(checkpoint: Path, rank: int, state: dict[str, Any], is_uploaded: bool) -> None:
@@ -37,6 +38,37 @@ def save_shards(checkpoint: Path, strategy: Strategy, is_uploaded: bool, is_firs
             stale.unlink()
 
 
+def save_finished(
+    model_folder: Path, strategy: Strategy, rank: int, is_sharded: bool, is_uploaded: bool
+) -> None:
+    """The state after `end_task`, for the weights in `model_folder`."""
+    folder = _finished_folders(model_folder)[is_uploaded]
+    if is_sharded:
+        strategy.save_checkpoint(folder / "shards")
+        (folder / f"rank{rank}.pt").unlink(missing_ok=True)
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    save_tensors(folder / f"rank{rank}.pt", _KIND, _FORMAT, {"strategy": strategy.state_dict()})
+    if rank == 0:
+        shutil.rmtree(folder / "shards", ignore_errors=True)
+
+
+def load_finished(model_folder: Path, rank: int) -> dict[str, Any] | Path | None:
+    """This rank's state, or a folder of shards, or None if no task was saved there."""
+    folder = next(filter(Path.is_dir, _finished_folders(model_folder)), None)
+    if folder is None or (folder / "shards").is_dir():
+        return folder and folder / "shards"
+    if not (path := folder / f"rank{rank}.pt").is_file():
+        raise ValueError(f"{folder} has no {path.name}; use as many processes as saved it")
+    return load_tensors(path, _KIND, _FORMAT)["strategy"]
+
+
+def remove_finished(model_folder: Path) -> None:
+    """It belongs to the weights that were there before."""
+    for folder in filter(Path.is_dir, _finished_folders(model_folder)):
+        shutil.rmtree(folder)
+
+
 def find_shards(checkpoint: Path) -> tuple[Path, int] | None:
     """With the number of tasks that were done."""
     folder = next(iter(_shard_folders(checkpoint)), None)
@@ -57,9 +89,8 @@ def load_state(checkpoint: Path, rank: int) -> dict[str, Any]:
 def mark_latest(run: Path, checkpoint_name: str) -> None:
     """Steps start anew with each task, so the highest is not the latest. "" stands for none."""
     (private := run / _PRIVATE).mkdir(exist_ok=True)
-    (draft := private / f"{_LATEST}.draft").write_text(checkpoint_name)
-    draft.replace(private / _LATEST)
-    for folder in filter(Path.is_dir, private.iterdir()):
+    write_text(private / _LATEST, checkpoint_name)
+    for folder in filter(Path.is_dir, private.glob("checkpoint-*")):
         if not (run / folder.name).is_dir():  # `Trainer` has deleted its checkpoint.
             shutil.rmtree(folder)
 
@@ -78,6 +109,10 @@ def latest(run: Path) -> Path | None:
 
 def _places_of(checkpoint: Path) -> list[Path]:
     return [checkpoint, checkpoint.parent / _PRIVATE / checkpoint.name]
+
+
+def _finished_folders(model_folder: Path) -> list[Path]:
+    return [place / _PRIVATE / _FINISHED for place in _places_of(model_folder)]
 
 
 def _files_of(checkpoint: Path, rank: int) -> list[Path]:

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import logging
+import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -22,9 +24,13 @@ except ImportError as error:
     ) from error
 
 from fastcl import _trainer_files as files
+from fastcl import _trainer_subclasses as subclasses
 from fastcl._devices import Count
 from fastcl._model.batches import Batch, Samples, map_leaves
+from fastcl._model.probes.trials import Trials
+from fastcl._model.runner import WORKS_ALONE
 from fastcl._model.sharding import sharding_of
+from fastcl._model.whole import count_of
 from fastcl._model.wrappers import distributed_wrapper, unwrapped
 from fastcl.strategies import Naive, Strategy
 
@@ -33,6 +39,7 @@ _NOTHING_TO_PROTECT = (
     "model knows, use GeneratedReplay, or make a little general data the first task: see "
     '"Protecting a pretrained model" in docs/huggingface.md'
 )
+_log = logging.getLogger(__name__)
 _told: weakref.WeakSet[Strategy] = weakref.WeakSet()
 
 
@@ -41,11 +48,14 @@ class ContinualTrainer(Trainer):
 
     It adds the penalty once per optimizer step, calls `before_step` ahead of the clipping, and ends
     the task on the training data. Checkpoints hold the strategy, and logs have its `penalty`.
+    `save_model` and the last checkpoint keep the finished task, for the next one to start from.
     For a subclass of `Trainer`, inherit from both: `class Continual(ContinualTrainer, SFTTrainer)`.
 
     Args:
         strategy: Built on the same model, after any adapter was added.
         end_task: With False, call `strategy.end_task` yourself, as when a task takes several runs.
+        start_from: The folder that the model was saved to, whose finished task a new strategy
+            takes up. By default it is that of `from_pretrained`, and False takes up none.
         arguments, options: Those of `Trainer`.
 
     Example:
@@ -66,27 +76,40 @@ class ContinualTrainer(Trainer):
     """
 
     def __init__(
-        self, *arguments: Any, strategy: Strategy, end_task: bool = True, **options: Any
+        self,
+        *arguments: Any,
+        strategy: Strategy,
+        end_task: bool = True,
+        start_from: str | os.PathLike[str] | Literal[False] | None = None,
+        **options: Any,
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise TypeError(f"strategy must be a fastcl strategy, got {type(strategy).__name__}")
         super().__init__(*arguments, **options)
-        self.strategy, self._ends_task = strategy, end_task
+        self.strategy, self._ends_task, self._start_from = strategy, end_task, start_from
         model: Any = self.model
         if hasattr(model, "get_base_model") and model.get_base_model() is strategy.model:
             strategy.model = model  # A trainer has added the adapter itself, as TRL's do.
         self._check_supported()
-        if self.accelerator.num_processes > 1:
-            strategy.process_group = strategy.process_group or dist.group.WORLD
+        if self.accelerator.num_processes > 1 and strategy.process_group in (None, WORKS_ALONE):
+            strategy.process_group = dist.group.WORLD
         # `Trainer` leaves the mean over micro-batches to any model that takes keywords, and many
         # ignore that. Their loss would then outweigh the penalty, so we weigh it ourselves.
-        self.model_accepts_loss_kwargs &= self._is_loss_scaled
+        self.model_accepts_loss_kwargs &= self._is_loss_scaled or self._is_plain
         self._shares: Iterator[Any] = iter(())  # each micro-batch's weight in the loss and penalty
         self._loss_weight: Any = None
         self._penalties: Any = 0  # their sum since the last log
         self._steps = 0
         self._shards_to_load: Path | None = None
+        self._checkpoints: dict[int, Path] = {}  # those of this task, by their steps
+        self._must_compare_losses = False
+        self._is_training = False
         self.add_callback(_Hooks(self._begin, strategy.after_step))
+
+    @property
+    def _is_plain(self) -> bool:
+        """With nothing to weigh against the loss, a step is exactly that of `Trainer`."""
+        return type(self.strategy) is Naive and "penalty" not in vars(self.strategy)
 
     @property
     def _is_loss_scaled(self) -> bool:
@@ -99,24 +122,51 @@ class ContinualTrainer(Trainer):
         highest = get_last_checkpoint(run) if run.is_dir() else None
         if resume_from_checkpoint is True and highest:  # With none, `Trainer` raises.
             resume_from_checkpoint = str(files.latest(run) or highest)
-        self._shards_to_load = None
+        self._shards_to_load, self._checkpoints = None, {}
         if resume_from_checkpoint not in (None, False, True):
-            self._resume(Path(resume_from_checkpoint))
-        elif highest and self.args.should_save:
-            files.mark_latest(run, "")
+            self._resume(resumed := Path(resume_from_checkpoint))
+            if (step := resumed.name.rpartition("-")[2]).isdigit():
+                self._checkpoints[int(step)] = resumed
+        else:
+            self._take_up_finished_task()
+            if highest and self.args.should_save:
+                files.mark_latest(run, "")
+        self._start_from = False  # It serves the first task alone.
         self._penalties, self._steps = 0, 0
-        if self.model_wrapped is self.model:  # Else each task would add a layer of autocast.
-            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
-        output = super().train(resume_from_checkpoint, *arguments, **options)
+        self._lend_loss()
+        try:
+            self._is_training = True
+            output = super().train(resume_from_checkpoint, *arguments, **options)
+        finally:
+            self._is_training = False
         if self._ends_task:
             self.strategy.end_task(self._task_batches())
+            if folder := self._checkpoint_of_the_weights():
+                self._save_finished_task(folder, self._uploads_checkpoints)
         return output
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Between tasks, it also saves the strategy, in the subfolder `_fastcl`."""
+        folder = Path(output_dir or self.args.output_dir or "")
+        super().save_model(output_dir, _internal_call)
+        if not self._is_training:
+            self._save_finished_task(folder, is_uploaded=False)
+        elif self.args.should_save:
+            files.remove_finished(folder)
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         batches, item_count = super().get_batch_samples(*arguments, **options)
         bound, ranks = self.strategy.bound_model, self.strategy.bound_model.ranks
+        if (
+            self._is_plain
+            or len(batches) == ranks.size == 1 == self.args.gradient_accumulation_steps
+        ):
+            self._shares = iter(len(batches) * [(None, 1)])
+            return batches, item_count
+        with self.accelerator.autocast():
+            bound.note_precision(is_training=True)
         with bound.collective():
-            counts = [bound.model_loss(batch).label_count(Samples.of(batch)) for batch in batches]
+            counts = [self._label_count(batch) for batch in batches]
         among_all = _shares(counts, ranks.count(sum(counts)) / ranks.size)
         # A penalty that is no mean over the batch is whole on each rank.
         here = among_all if self.strategy.is_penalty_over_batch else _shares(counts, sum(counts))
@@ -134,6 +184,8 @@ class ContinualTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, *arguments: Any, **options: Any
     ) -> Tensor:
+        if self._is_plain:
+            return super().training_step(model, inputs, *arguments, **options)
         # The penalty has a backward pass of its own, so it does not depend on how `Trainer` or a
         # subclass scales its loss. That comes first, since the loss's pass averages over the ranks.
         if getattr(distributed_wrapper(model), "static_graph", False):
@@ -142,15 +194,18 @@ class ContinualTrainer(Trainer):
         if callable(to_training := getattr(self.optimizer, "train", None)):
             to_training()  # A schedule-free optimizer has swapped other weights in to evaluate.
         weight, share = next(self._shares)
+        batch = self._prepare_inputs(inputs)
         with self.accelerator.autocast():
-            penalty = share * self.strategy.penalty(self._prepare_inputs(inputs))
+            self._settle_loss(batch)
+            penalty = share * self.strategy.penalty(batch)
         if penalty.requires_grad:
             self.accelerator.backward(penalty)
         self._penalties = self._penalties + penalty.detach()
 
         self._loss_weight = None if self._is_loss_scaled else weight
         try:
-            loss = super().training_step(model, inputs, *arguments, **options)
+            with self._prepared_once(inputs, batch):
+                loss = super().training_step(model, inputs, *arguments, **options)
         finally:
             self._loss_weight = None
         if self.accelerator.sync_gradients:
@@ -173,16 +228,106 @@ class ContinualTrainer(Trainer):
         folder, args = Path(self._get_output_dir(trial), name), self.args
         # Ours comes first, since `Trainer` ends by deleting older checkpoints.
         if not args.save_only_model:
-            is_uploaded = args.push_to_hub and "checkpoint" in str(args.hub_strategy).lower()
-            if sharding_of(self.strategy.bound_model.module):
+            is_uploaded = self._uploads_checkpoints
+            if self._is_sharded:
                 files.save_shards(folder, self.strategy, is_uploaded, args.should_save)
             else:
-                files.save_state(
-                    folder, args.process_index, self.strategy.state_dict(), is_uploaded
-                )
+                state = self.strategy.state_dict()
+                files.save_state(folder, args.process_index, state, is_uploaded)
         super()._save_checkpoint(model, trial, *arguments, **options)
+        self._checkpoints[self.state.global_step] = folder
         if args.should_save:
             files.mark_latest(folder.parent, name)
+
+    @property
+    def _uploads_checkpoints(self) -> bool:
+        return self.args.push_to_hub and "checkpoint" in str(self.args.hub_strategy).lower()
+
+    @property
+    def _is_sharded(self) -> bool:
+        return sharding_of(self.strategy.bound_model.module) is not None
+
+    def _save_finished_task(self, folder: Path, is_uploaded: bool) -> None:
+        if self.strategy.tasks_done and not self._is_plain:
+            rank = self.args.process_index
+            files.save_finished(folder, self.strategy, rank, self._is_sharded, is_uploaded)
+        elif self.args.should_save:
+            files.remove_finished(folder)
+
+    def _checkpoint_of_the_weights(self) -> Path | None:
+        """The one that holds the weights on which the task has ended."""
+        best = self.args.load_best_model_at_end and self.state.best_model_checkpoint
+        return Path(best) if best else self._checkpoints.get(self.state.global_step)
+
+    def _take_up_finished_task(self) -> None:
+        """A new strategy goes on from the one that was saved with the model."""
+        strategy, given = self.strategy, self._start_from
+        source = getattr(self.model, "name_or_path", "") if given is None else given
+        is_new = not (strategy.tasks_done or strategy.bound_model.steps_begun)
+        if given and not is_new:
+            raise ValueError(f"cannot start from {given}, since the strategy has learned already")
+        if not source or not is_new or self._is_plain:
+            return
+        try:
+            saved = files.load_finished(Path(source), self.args.process_index)
+            if isinstance(saved, dict):
+                strategy.load_state_dict(saved)
+        except ValueError as error:
+            raise ValueError(
+                f"{source} holds a finished task that this strategy cannot take up ({error}); "
+                "pass start_from=False to leave that task unprotected"
+            ) from error
+        if given and saved is None:
+            raise ValueError(f"cannot start from {given}, which holds no finished task")
+        self._shards_to_load = saved if isinstance(saved, Path) else None
+
+    def _lend_loss(self) -> None:
+        """A strategy that replays a loss takes the trainer's, unless it was given its own."""
+        bound = self.strategy.bound_model
+        needs_loss = bound.replays_loss and bound.loss.is_default
+        changes_loss = self.compute_loss_func is not None or self.label_smoother is not None
+        bound.trainer_loss = (
+            partial(subclasses.loss_of, self) if needs_loss and changes_loss else None
+        )
+        self._must_compare_losses = needs_loss and subclasses.is_overridden(self, "compute_loss")
+
+    def _settle_loss(self, batch: Batch) -> None:
+        """A subclass's loss may be the default one. That shows on the first batch."""
+        bound = self.strategy.bound_model
+        if not self._must_compare_losses:
+            return
+        self._must_compare_losses, bound.trainer_loss = False, None
+        bound.note_precision(is_training=True)
+        if all(bound.ranks.gather(subclasses.has_default_loss(self, bound, batch))):
+            return
+        if bound.ranks.size > 1:  # Ranks replay different numbers of batches.
+            raise ValueError(
+                f"{type(self).__name__} has a loss of its own, which may wait for the other "
+                "processes and so cannot be replayed; give the strategy that loss as loss="
+            )
+        bound.trainer_loss = partial(subclasses.loss_of, self)
+
+    def _label_count(self, batch: Batch) -> Count:
+        """Or that of the samples, for a batch that only a subclass can read."""
+
+        def count() -> Count:
+            return self.strategy.bound_model.model_loss(batch).label_count(Samples.of(batch))
+
+        found = Trials().attempt(count) if isinstance(batch, Mapping) else None
+        return count_of(batch) if found is None else found
+
+    @contextlib.contextmanager
+    def _prepared_once(self, inputs: Any, batch: Batch) -> Iterator[None]:
+        """A subclass may do real work there, such as sampling the answers to its prompts."""
+        prepare = self._prepare_inputs
+        if subclasses.is_overridden(self, "_prepare_inputs"):
+            vars(self)["_prepare_inputs"] = lambda given: (
+                batch if given is inputs else prepare(given)
+            )
+        try:
+            yield
+        finally:
+            vars(self).pop("_prepare_inputs", None)
 
     def _begin(self) -> None:
         """By now the model is sharded, if it will be."""
@@ -192,7 +337,7 @@ class ContinualTrainer(Trainer):
         if not (strategy.is_protecting or isinstance(strategy, Naive) or strategy in _told):
             _told.add(strategy)
             if self.args.should_log:
-                logging.getLogger(__name__).warning(_NOTHING_TO_PROTECT, type(strategy).__name__)
+                _log.warning(_NOTHING_TO_PROTECT, type(strategy).__name__)
 
     def _resume(self, folder: Path) -> None:
         shards = files.find_shards(folder)
@@ -232,7 +377,14 @@ class ContinualTrainer(Trainer):
         finally:
             self.accelerator.even_batches = even_batches
         seen = self.state.global_step * self.args.gradient_accumulation_steps
-        return _OnCpu(loader, len(loader) if has_length(loader) else seen)  # A stream may not end.
+        count = len(loader) if has_length(loader) else seen  # A stream may not end.
+        return _OnCpu(loader, count, self._as_trained_on)
+
+    def _as_trained_on(self, inputs: Any) -> Batch:
+        if not subclasses.is_overridden(self, "_prepare_inputs"):
+            return inputs
+        with self.strategy.extra_pass():
+            return subclasses.twin_of(self)._prepare_inputs(inputs)
 
     def _check_supported(self) -> None:
         refusals = {
@@ -252,13 +404,6 @@ class ContinualTrainer(Trainer):
                 "the strategy is of another model than the trainer; build it on the same one, "
                 "after get_peft_model, or assign strategy.model"
             )
-        changes_loss = self.compute_loss_func is not None or self.label_smoother is not None
-        if changes_loss and self.strategy.bound_model.loss.is_default:
-            message = (
-                "the strategy uses the model's own loss, which knows nothing of compute_loss_func "
-                "or label smoothing; pass loss= to the strategy"
-            )
-            self.strategy.bound_model.warn_once("trainer's loss", message)
 
 
 def _shares(counts: list[Count], total: Any) -> list[Any]:
@@ -281,15 +426,14 @@ class _Hooks(TrainerCallback):
 class _OnCpu:
     """The first `count` batches of a loader, so that a memory stays off the GPU."""
 
-    def __init__(self, loader: Any, count: int) -> None:
-        self._loader, self._count = loader, count
+    def __init__(self, loader: Any, count: int, prepare: Callable[[Any], Batch]) -> None:
+        self._loader, self._count, self._prepare = loader, count, prepare
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Batch]:
         # Accelerate takes a loader to be in use until it has run out.
-        for batch in itertools.islice(
-            self._loader, None if has_length(self._loader) else self._count
-        ):
+        limit = None if has_length(self._loader) else self._count
+        for batch in map(self._prepare, itertools.islice(self._loader, limit)):
             yield map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, batch)

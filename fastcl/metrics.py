@@ -18,10 +18,13 @@ from torch import Tensor, nn
 from fastcl._checks import check_choice
 from fastcl._devices import kept_random_state
 from fastcl._model.batch_format import BatchFormat
-from fastcl._model.batches import IGNORED_LABEL, LABELS, Batch, Forward, batches_of
+from fastcl._model.batches import IGNORED_LABEL, LABELS, Batch, Forward, batches_of, copied
 from fastcl._model.bound import BoundModel
 from fastcl._model.defaults import check_default_format
 from fastcl._model.outputs import logits_of
+from fastcl._model.runner import WORKS_ALONE
+from fastcl._model.sharding import sharding_of
+from fastcl._ranks import ALONE, Ranks
 from fastcl._tally import HIGHER_IS_BETTER, Metric, Tally
 
 Matrix = Any  # Nested lists, an array or a tensor.
@@ -117,6 +120,7 @@ def evaluate(
     metric: str | Metric = "accuracy",
     ignore_index: int = IGNORED_LABEL,
     batch_format: BatchFormat | None = None,
+    process_group: Any = None,
 ) -> float:
     """The mean of a metric, in eval mode. The model and the random state stay as they were.
 
@@ -129,19 +133,35 @@ def evaluate(
             `"mse"`, `"mae"`, or `metric(output, target)`, which gives the values to average.
         ignore_index: The accuracies leave out targets with this value.
         batch_format: What you know about the batches, as for a strategy.
+        process_group: The ranks whose loaders count together, all of which must call this; by
+            default those of the model's wrapper. With `"alone"`, only this loader counts.
     """
-    bound, tally = (
-        BoundModel(model, forward, batch_format=batch_format),
-        Tally(metric, ignore_index),
-    )
-    is_named = not callable(metric)  # The user's own metric may read the whole output.
+    bound = BoundModel(model, forward, None, process_group, batch_format)
+    tally = Tally(metric, ignore_index)
+    ranks = ALONE if process_group == WORKS_ALONE else _ranks_of(bound)
     with kept_random_state(bound.device), bound.extra_pass():
-        for loaded in batches_of(loader):
-            batch = bound.place(loaded, tries_loss=False)
-            target = target or _default_target(bound, batch)
-            output = bound.run(batch)
-            tally.add(logits_of(output) if is_named else output, target(batch))
+        ranks.together(lambda: _add_up(tally, bound, loader, target, callable(metric)))
+    tally.pool(ranks)
     return tally.mean()
+
+
+def _ranks_of(model: BoundModel) -> Ranks:
+    if sharding := sharding_of(model.module):  # It stays closed, so that FSDP itself runs.
+        return Ranks(sharding.ranks.group, model.device)
+    model.require_known_ranks("evaluate")
+    return model.ranks
+
+
+def _add_up(
+    tally: Tally, model: BoundModel, loader: Iterable[Batch], target: Target | None, is_raw: bool
+) -> None:
+    """The user's own metric may read the whole output, and so gets it raw."""
+    model.note_precision(is_training=False)
+    for loaded in batches_of(loader):
+        batch = model.place(loaded, tries_loss=False)
+        target = target or _default_target(model, batch)
+        output = model.call(model.forward, copied(batch))  # A state is carried from batch to batch.
+        tally.add(output if is_raw else logits_of(output), target(batch))
 
 
 def _default_target(model: BoundModel, batch: Batch) -> Target:
@@ -160,7 +180,7 @@ class AccuracyMatrix:
 
     Args:
         loaders: The test batches of each task.
-        forward, target, metric, ignore_index, batch_format: As for `evaluate`.
+        forward, target, metric, ignore_index, batch_format, process_group: As for `evaluate`.
         higher_is_better: Needed if the metric is a function.
 
     Example:
@@ -179,6 +199,7 @@ class AccuracyMatrix:
         ignore_index: int = IGNORED_LABEL,
         higher_is_better: bool | None = None,
         batch_format: BatchFormat | None = None,
+        process_group: Any = None,
     ) -> None:
         if not callable(metric):
             check_choice("metric", metric, tuple(HIGHER_IS_BETTER))
@@ -198,6 +219,7 @@ class AccuracyMatrix:
             metric=metric,
             ignore_index=ignore_index,
             batch_format=batch_format,
+            process_group=process_group,
         )
 
     def record_untrained(self, model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from bench.results import (
+    chat,
     defaults,
     embedding_paper,
     ewc_strength,
@@ -39,6 +40,7 @@ _SECTIONS = (
     defaults,
     transformer,
     language,
+    chat,
     ewc_strength,
 )
 TABLES = {name: table for section in _SECTIONS for name, table in section.TABLES.items()}

@@ -25,13 +25,19 @@ from fastcl.strategies import EWC, GeneratedReplay, LwF, Naive
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 FULL_RATE, LORA_RATE = 1e-4, 2e-3  # usual values, not tuned
-STEPS, BATCH_SIZE, LENGTH = 24, 6, 32
+STEPS, BATCH_SIZE, LENGTH = 150, 4, 32
 SCORED = {"questions": 64, "news": 24}
 
 
 def lwf(model, batch):
     strategy = LwF(model)
     strategy.end_task([batch])
+    return strategy
+
+
+def generated(model, _):
+    strategy = GeneratedReplay(model)
+    strategy.sample()  # Otherwise the first step would.
     return strategy
 
 
@@ -44,7 +50,7 @@ def ewc(model, _):
 # Each is built from the model and one batch of the new task.
 METHODS = {
     "Plain training": lambda model, _: Naive(model),
-    "`GeneratedReplay`": lambda model, _: GeneratedReplay(model),
+    "`GeneratedReplay`": generated,
     "LwF": lwf,
     "EWC": ewc,
 }
@@ -88,13 +94,13 @@ class Clock(transformers.TrainerCallback):
         self.times.append(time.process_time())
 
 
-def fine_tune(strategy, texts, rate, seed):
+def fine_tune(strategy, texts, collate, steps, batch_size, rate, seed):
     """Returns a step's median seconds."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"learning_rate": rate, "max_steps": STEPS, "save_strategy": "no", "seed": seed}
+        settings = {"learning_rate": rate, "max_steps": steps, "save_strategy": "no", "seed": seed}
         args = TrainingArguments(
             folder,
-            per_device_train_batch_size=BATCH_SIZE,
+            per_device_train_batch_size=batch_size,
             use_cpu=True,
             disable_tqdm=True,
             lr_scheduler_type="constant",
@@ -125,9 +131,8 @@ def run(name, has_lora, make, folder, seed, split="test"):
         start = time.process_time()
         strategy = make(model, collate(train[:BATCH_SIZE]))
         figures["start_seconds"] = time.process_time() - start
-        figures["step_seconds"] = fine_tune(
-            strategy, train, LORA_RATE if has_lora else FULL_RATE, seed
-        )
+        rate = LORA_RATE if has_lora else FULL_RATE
+        figures["step_seconds"] = fine_tune(strategy, train, collate, STEPS, BATCH_SIZE, rate, seed)
         figures["gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return figures | {key: loss_on(model, own) for key, own in zip(SCORED, scored, strict=True)}
 
@@ -146,7 +151,7 @@ def measure(name, has_lora, method, folder, seed, _):
 def row(name, has_lora, method):
     def trial(method, has_lora=has_lora):
         title = f"{name}{' with LoRA' * has_lora} on questions: {method}"
-        return Trial(title, partial(measure, name, has_lora, method))
+        return Trial(title, partial(measure, name, has_lora, method), {"steps": STEPS})
 
     trials = [trial("untrained", False), trial("Plain training"), trial(method)]
 

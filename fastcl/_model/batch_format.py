@@ -8,6 +8,7 @@ from fastcl._checks import check_choice, checked_index
 from fastcl._model.batches import Path
 from fastcl._model.losses import FORMULAS
 from fastcl._model.outputs import LIKELIHOODS, UNKNOWN
+from fastcl._model.whole import NO_CUT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class BatchFormat:
     Args:
         sample_dims: For each part that has an entry per sample, the dimension that counts them.
             One number serves all tensors, but for those with too few dimensions, which take 0.
+            With `"none"`, batches are never cut, and a memory keeps them whole.
         on_cpu: The parts that stay on the CPU when the model is on an accelerator.
         harmless_padding: Whether tokenized samples may be padded on the right: for all entries
             of a mapping, or for each by name.
@@ -36,7 +38,7 @@ class BatchFormat:
         {(0,): 1, (1,): 0}
     """
 
-    sample_dims: int | Mapping[Any, int] | None = None
+    sample_dims: int | Mapping[Any, int] | Literal["none"] | None = None
     on_cpu: Collection[Any] | None = None
     harmless_padding: bool | Mapping[str, bool] | None = None
     model_loss: str | None = None
@@ -49,7 +51,7 @@ class BatchFormat:
         dims, parts = self.sample_dims, self.on_cpu
         if isinstance(dims, Mapping):
             dims = {_path(part): checked_index("sample_dims", dims[part], 8) for part in dims}
-        elif dims is not None:
+        elif dims not in (None, NO_CUT):
             dims = checked_index("sample_dims", dims, 8)
         if not isinstance(parts, list | tuple | set | None):
             raise TypeError(f"on_cpu must be a list of the batch's parts, got {parts!r}")

@@ -3,6 +3,7 @@
 Some tensors and lists hold one entry per sample. Every other part is a constant of the whole batch.
 """
 
+import copy
 import dataclasses
 from collections import Counter
 from collections.abc import (
@@ -33,7 +34,7 @@ Dims = Mapping[Path, int]  # The parts that are per sample, and the dimension th
 
 IGNORED_LABEL = -100  # as in torch's cross-entropy
 LABELS = "labels"  # their name in a mapping
-_RULE_OF_BATCHES = "for a batch to be kept in memory, the loader's collate_fn must give"
+_LEAVES = Tensor, PackedSequence
 
 
 def map_parts(
@@ -47,7 +48,7 @@ def map_parts(
 
     The lists at the paths in `whole` count as leaves.
     """
-    if isinstance(batch, Tensor) or at in whole:
+    if isinstance(batch, _LEAVES) or at in whole:
         return function(at, batch, *others)
     if isinstance(batch, Mapping):
         return {
@@ -69,10 +70,8 @@ def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Batch:
 
 def leaves(batch: Batch, whole: Container[Path] = (), at: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf, after its path. The lists at the paths in `whole` count as leaves."""
-    if isinstance(batch, Tensor) or at in whole:
+    if isinstance(batch, _LEAVES) or at in whole:
         yield at, batch
-    elif isinstance(batch, PackedSequence):
-        raise TypeError("a PackedSequence cannot be split into samples; pass padding and lengths")
     elif isinstance(batch, Mapping):
         for key in batch:
             yield from leaves(batch[key], whole, (*at, key))
@@ -208,7 +207,7 @@ def batches_of(loader: Iterable[Batch]) -> Iterator[Batch]:
     """The batches of `loader` that hold any sample."""
     if not isinstance(loader, Iterable) or isinstance(loader, Tensor):
         raise TypeError(f"loader must be an iterable of batches, got {type(loader).__name__}")
-    return (batch for batch in loader if Samples.of(batch).size)
+    return (batch for batch in loader if holds_objects(batch) or Samples.of(batch).size)
 
 
 def require_samples(count: int) -> None:
@@ -217,6 +216,17 @@ def require_samples(count: int) -> None:
             "loader yielded no samples; pass the task's data, and a fresh iterator "
             "if an earlier pass used this one up"
         )
+
+
+def is_plain(leaf: Any) -> bool:
+    """Whether it is of a type that we can see into, and store."""
+    is_value = leaf is None or type(leaf) in (bool, int, float, str, bytes)
+    return is_value or isinstance(leaf, (Tensor, np.generic)) or _is_strings(leaf)
+
+
+def holds_objects(batch: Batch) -> bool:
+    """Such as a graph library's batch, or a `PackedSequence`."""
+    return not all(is_plain(leaf) for _, leaf in leaves(batch))
 
 
 def _is_strings(value: Any) -> bool:
@@ -237,23 +247,33 @@ def _describe(part: Any, dim: int | None) -> Hashable:
     return part.shape[:dim], part.shape[dim + 1 :], part.dtype, part.device
 
 
-def storable(values: Any, rule: str = _RULE_OF_BATCHES, copy: bool = False) -> Any:
+def storable(
+    values: Any, rule: str = "for its samples to be kept, a batch must hold", copy: bool = False
+) -> Any:
     """`values` in the tensors and plain values that `torch.load(weights_only=True)` accepts."""
 
     def convert(leaf: Any) -> Any:
+        if not is_plain(leaf):
+            found = type(leaf).__name__
+            raise TypeError(f"{rule} tensors, strings, numbers and None alone, got {found}")
         if isinstance(leaf, Tensor):
             return leaf.detach().clone() if copy else leaf.detach()
         if isinstance(leaf, np.generic):
             return leaf.item()
-        if _is_strings(leaf):
-            return type(leaf)(map(str, leaf))
-        if leaf is None or type(leaf) in (bool, int, float, str, bytes):
-            return leaf
-        raise TypeError(
-            f"{rule} tensors, strings, numbers and None alone, got {type(leaf).__name__}"
-        )
+        return type(leaf)(map(str, leaf)) if _is_strings(leaf) else leaf
 
     return map_leaves(convert, values)
+
+
+def copied(batch: Batch) -> Batch:
+    """For a pass of its own, since a model may change its input in place."""
+
+    def copy_of(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.clone()
+        return copy.deepcopy(leaf) if _carries_tensors(leaf) else leaf
+
+    return map_leaves(copy_of, batch)
 
 
 def moved(
@@ -270,9 +290,14 @@ def moved(
 
     def move(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
-            return leaf
+            return copy.deepcopy(leaf).to(device) if _carries_tensors(leaf) else leaf
         is_stale = leaf.dtype in stale or leaf.dtype in HALVES
         leaf = leaf.to(dtype=dtype if is_stale else None, copy=leaf.is_inference())
         return sent(leaf, torch.device("cpu") if path in on_cpu else device)
 
     return map_parts(move, (), batch)
+
+
+def _carries_tensors(leaf: Any) -> bool:
+    """By torch's convention, such an object has `to`."""
+    return callable(getattr(leaf, "to", None))

@@ -1,16 +1,16 @@
-"""The one owner of the user's model."""
+"""The one owner of the user's model, which knows how to read each kind of its batches."""
 
 import contextlib
 import dataclasses
+import itertools
 import math
-import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastcl._checks import checked_callable
 from fastcl._model.batch_format import BatchFormat
 from fastcl._model.batches import (
     Batch,
@@ -18,18 +18,27 @@ from fastcl._model.batches import (
     Forward,
     Samples,
     batches_of,
+    copied,
+    holds_objects,
     leaves,
     moved,
     structure_of,
 )
 from fastcl._model.chunks import in_chunks, join_neighbours, samples_first
-from fastcl._model.defaults import default_forward
-from fastcl._model.losses import CrossEntropy, Loss, LossFunction, ModelLoss, NoLossError, UserLoss
-from fastcl._model.outputs import Likelihood, checked_outputs
-from fastcl._model.parameters import device_of, dtype_of
-from fastcl._model.passes import extra_pass, trial_pass
-from fastcl._model.probes.batch_dims import probe_sample_dims
-from fastcl._model.probes.likelihood import checked_likelihood, infer_likelihood
+from fastcl._model.losses import Loss, LossFunction, ModelLoss, NoLossError
+from fastcl._model.outputs import (
+    CATEGORICAL,
+    UNKNOWN,
+    Likelihood,
+    checked_outputs,
+    field_of,
+    logits_of,
+)
+from fastcl._model.parameters import dtype_of
+from fastcl._model.passes import start_run, trial_pass
+from fastcl._model.probes.batch_dims import NoCutError, probe_sample_dims
+from fastcl._model.probes.likelihood import check_known, from_own_loss, infer_likelihood
+from fastcl._model.probes.loss_weights import is_weighted_mean
 from fastcl._model.probes.model_loss import probe_model_loss
 from fastcl._model.probes.padding import (
     is_tokenized,
@@ -40,17 +49,15 @@ from fastcl._model.probes.padding import (
 )
 from fastcl._model.probes.placement import Parts, probe_placement
 from fastcl._model.probes.trials import Trials
-from fastcl._model.sharding import Sharding, Sums, sharding_of
-from fastcl._model.wrappers import distributed_wrapper, unwrapped
+from fastcl._model.runner import Runner
+from fastcl._model.whole import NO_CUT, as_item, count_of, holds_batches, opened
 from fastcl._precision import FLOATS, widened
-from fastcl._ranks import ALONE, Ranks
+
+Replayed = tuple[Tensor, Any, Batch]  # a loss, and its two arguments
 
 
-class BoundModel:
-    """A model with its `forward`, its `loss` and its ranks, and a format for each kind of batch.
-
-    `model` is as the user gave it. Every extra pass runs `module`, which is inside any wrapper.
-    """
+class BoundModel(Runner):
+    """A runner with a format for each kind of batch."""
 
     def __init__(
         self,
@@ -60,34 +67,9 @@ class BoundModel:
         process_group: Any = None,
         batch_format: BatchFormat | None = None,
     ) -> None:
-        self.bind(model)
-        self.process_group = process_group
-        self.sharding: Sharding | None = None  # while it is open
-        self._is_collective = False
-        self.forward: Forward = default_forward
-        self.loss: Loss = CrossEntropy()
-        self.collate: Collate | None = None  # for a memory that is given none
-        self.fill_in(checked_callable("forward", forward), checked_callable("loss", loss))
+        super().__init__(model, forward, loss, process_group)
         self.declared = BatchFormat()
         self.declare(self.declared if batch_format is None else batch_format)
-        self.steps_begun = 0
-        # What only `Strategy.step` can know, since it alone sees the optimizer.
-        self.is_repeating = False  # The optimizer evaluates the same step again.
-        self.step_follows_gradient = False  # It moves the weights straight down their gradient.
-        self._warned: set[str] = set()
-
-    def bind(self, model: nn.Module) -> None:
-        self.model, self.module = model, unwrapped(model)
-
-    def fill_in(
-        self, forward: Forward | None, loss: LossFunction | None, collate: Collate | None = None
-    ) -> None:
-        """Replaces the defaults, and keeps what the user has given."""
-        if forward is not None and self.forward is default_forward:
-            self.forward = forward
-        if loss is not None and self.loss.is_default:
-            self.loss = UserLoss(loss)
-        self.collate = self.collate or collate
 
     def declare(self, batch_format: BatchFormat) -> None:
         """Fixes its fields that are not None, for every batch. The probes start again."""
@@ -97,69 +79,21 @@ class BoundModel:
         given = {name: value for name, value in vars(batch_format).items() if value is not None}
         self.declared = self.latest_format = dataclasses.replace(self.declared, **given)
         self._formats: dict[Hashable, BatchFormat] = {}
+        self._regrouped: set[Hashable] = set()  # the kinds whose samples may form new batches
 
-    @property
-    def device(self) -> torch.device:
-        return device_of(self.module)
-
-    @property
-    def ranks(self) -> Ranks:
-        if self.sharding:
-            return self.sharding.ranks
-        wrapper = distributed_wrapper(self.model)
-        group = self.process_group or (wrapper.process_group if wrapper else None)
-        return Ranks(group, None if group is None else self.device)
-
-    @property
-    def shards(self) -> Ranks:
-        """The ranks that each hold a part of the weights."""
-        return self.sharding.ranks if self.sharding else ALONE
-
-    @property
-    def replicas(self) -> Ranks:
-        """The ranks that hold the same weights."""
-        return ALONE if self.sharding else self.ranks
-
-    @contextlib.contextmanager
-    def collective(self) -> Iterator[Sharding | None]:
-        """Opens the model's sharding, and gives it; or None if it has none, or that is open."""
-        if self._is_collective:
-            yield None
-            return
-        try:
-            self._is_collective, self.sharding = True, sharding_of(self.module)
-            with self.sharding.opened() if self.sharding else contextlib.nullcontext():
-                yield self.sharding
-        finally:
-            self._is_collective, self.sharding = False, None
-
-    def collecting(
-        self, sums: Sums, squares: bool = False
-    ) -> contextlib.AbstractContextManager[None]:
-        """Within it, a sharded model's gradients are summed over the ranks into `sums`."""
-        return (
-            self.sharding.collecting(sums, squares) if self.sharding else contextlib.nullcontext()
-        )
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-    # Running the model.
-
-    def run(self, batch: Batch) -> Any:
-        return self.forward(self.module, batch)
-
-    def extra_pass(self, keep_mode: bool = False) -> contextlib.AbstractContextManager[None]:
-        return extra_pass(self.module, keep_mode)
+    # Losses and outputs.
 
     def loss_for(self, batch: Batch) -> Loss:
-        return self.model_loss(batch) if self._takes_model_loss(batch) else self.loss
+        return self.model_loss(batch) if self.takes_model_loss(batch) else self.loss
+
+    def takes_model_loss(self, batch: Batch) -> bool:
+        return self.loss.is_default and isinstance(batch, Mapping)
 
     def loss_of(self, output: Any, batch: Batch) -> Tensor:
+        loss = field_of(output, "loss") if self.takes_model_loss(batch) else None
         try:
-            loss = self.loss_for(batch)(output, batch)
+            with self.precision.in_force():
+                loss = self.loss_for(batch)(output, batch) if loss is None else loss
         except NoLossError as refusal:  # Keeping the cause would have kept its frames' tensors.
             self._probe_model_loss(batch, trials := Trials())
             raise refusal from trials.cause
@@ -168,9 +102,23 @@ class BoundModel:
             raise ValueError(f"loss must return the batch's mean as one tensor value, got {found}")
         return loss.reshape(())
 
+    def replayed(self, batch: Batch) -> Replayed:
+        """The loss that training would give a batch that is on the model's device."""
+        start_run()
+        batch = copied(batch)
+        if self.trainer_loss is not None:
+            return self.call(self.trainer_loss, batch), None, batch
+        output = self.call(self.forward, batch)
+        batch = self.loss.brought_up_to_date(batch, output)
+        return self.loss_of(output, batch), output, batch
+
     def scored_outputs(self, batch: Batch, method: str) -> Tensor:
         """Floats [B, ...], with NaN for masked logits and for ignored positions."""
-        output = checked_outputs(self.run(batch), method)
+        output = logits_of(self.call(self.forward, copied(batch)))
+        is_squeezed = isinstance(output, Tensor) and output.ndim < 2 and output.shape != (1,)
+        if is_squeezed and self.size_of(batch) == 1:
+            output = output[None]
+        output = checked_outputs(output, method)
         wide = widened(output).masked_fill(output <= torch.finfo(output.dtype).min, math.nan)
         if output.ndim <= 2:
             return wide
@@ -180,37 +128,55 @@ class BoundModel:
             ignored = ~counted.any(-1)
             ignored = ignored if found.dim is None else ignored.unsqueeze(found.dim)
             wide = wide.masked_fill(ignored, math.nan)
-        return samples_first(self.run, self.cut(batch), wide)
+        if self._format_of(batch).sample_dims == NO_CUT:
+            return wide
+        return samples_first(self.run, self.cut(batch, method), wide)
 
     # What follows from a batch's format. Each probes only for a field that the format lacks.
 
-    def cut(self, batch: Batch) -> Samples:
-        dims = self._format_of(batch).sample_dims
-        if isinstance(dims, int):
-            return Samples.of(batch, dims)
-        if samples := Samples.along(batch, dims or {}):
-            return samples
-        if self.declared.sample_dims is not None:
+    def cut(self, batch: Batch, method: str) -> Samples:
+        """For a method that cannot do without single samples."""
+        try:
+            return self._cut(batch, for_any_batch=False)
+        except NoCutError as error:
+            raise NoCutError(
+                f"{method} needs single samples, and the batch cannot be cut into samples: "
+                f"{error}. That is so for graphs, packed sequences and contrastive losses. Use "
+                "Replay, GEM, SI or LwF, which take whole batches; or if the samples do stand "
+                "alone, name their dimension with batch_dim="
+            ) from error.__cause__
+
+    def cut_each(self, loader: Iterable[Batch], method: str) -> Iterator[Samples]:
+        parts = (part for batch in batches_of(loader) for part in unpacked_texts(batch))
+        return (self.cut(part, method) for part in parts)
+
+    def items_in(self, batch: Batch, collate: Collate | None) -> list[Samples]:
+        """What a memory keeps: samples if they are sure to stand alone, and else the batch."""
+        if self.declared.sample_dims != NO_CUT and not holds_objects(batch):
+            parts = [self._regroupable(part, collate) for part in unpacked_texts(batch)]
+            cut = [part for part in parts if part is not None]
+            if len(cut) == len(parts):
+                return cut
+        if collate is not None:
             raise ValueError(
-                f"sample_dims is {dims}, but those parts are missing or differ in size"
+                "collate= joins single samples, and these batches cannot be cut into samples, so "
+                "they are kept whole; leave it out, or name the samples' dimension with batch_dim="
             )
-        if (samples := Samples.of(batch)).size:
-            with trial_pass(self.module):
-                samples = probe_sample_dims(samples, self._trial)
-            self._record(batch, sample_dims=samples.dims)
-        return samples
+        if self._format_of(batch).sample_dims != NO_CUT:
+            self._check_runs_whole(batch)
+            self._record(batch, sample_dims=NO_CUT)
+        return [as_item(batch)]
 
     def size_of(self, batch: Batch) -> int:
         """The samples in it, with no probe: a guess, unless its format is known."""
         if not (structure := structure_of(batch)):
             return 0
         dims = self._formats.get(structure, self.declared).sample_dims
+        if isinstance(dims, str):
+            return count_of(batch)
         if isinstance(dims, int):
             return Samples.of(batch, dims).size
         return (Samples.along(batch, dims or {}) or Samples.of(batch)).size
-
-    def cut_each(self, loader: Iterable[Batch]) -> Iterator[Samples]:
-        return (self.cut(part) for batch in batches_of(loader) for part in unpacked_texts(batch))
 
     def place(
         self, batch: Batch, stale: Collection[torch.dtype] = (), *, tries_loss: bool = True
@@ -226,7 +192,7 @@ class BoundModel:
 
         on_cpu = () if device.type == "cpu" else self._format_of(batch).on_cpu
         if on_cpu is None:
-            uses = [with_loss] if tries_loss and not self._takes_model_loss(batch) else []
+            uses = [with_loss] if tries_loss and not self.takes_model_loss(batch) else []
             with trial_pass(self.module):  # The batch may lack the labels that the loss needs.
                 on_cpu = probe_placement(batch, [*uses, lambda parts: self.run(but_for(parts))])
             self._record(batch, on_cpu=on_cpu)
@@ -238,8 +204,16 @@ class BoundModel:
     def in_chunks(
         self, groups: list[Samples], limit: int, collate: Collate | None
     ) -> list[Samples]:
-        """The samples in order, in as few batches of at most `limit` as they allow."""
-        return in_chunks(groups if collate or limit == 1 else self._padded(groups), limit, collate)
+        """The items in order, in as few batches of at most `limit` samples as they allow."""
+        chunks: list[Samples] = []
+        for is_whole, run in itertools.groupby(groups, holds_batches):
+            alike = list(run)
+            if is_whole:
+                chunks += [batch for group in alike for batch in opened(group)]
+            else:
+                joined = alike if collate or limit == 1 else self._padded(alike)
+                chunks += in_chunks(joined, limit, collate)
+        return chunks
 
     def model_loss(self, batch: Mapping[str, Any]) -> ModelLoss:
         known = self._format_of(batch)
@@ -255,10 +229,95 @@ class BoundModel:
     ) -> Likelihood | None:
         """For a method that cannot do without one. It is inferred anew, since tasks may differ."""
         loss, trials = loss or self.loss_for(batch), Trials()
-        found = self._likelihood(output, batch, loss, self.declared, trials)
-        if found and (warning := checked_likelihood(found, method, output, trials)):
-            self.warn_once("likelihood", warning)
+        is_opaque = (
+            isinstance(loss, ModelLoss) and loss.formula == UNKNOWN and hasattr(output, "loss")
+        )
+        found = self._from_own_loss(batch) if is_opaque else None
+        if found is None:
+            found = self._likelihood(output, batch, loss, self.declared, trials)
+        if found:
+            check_known(found, method, output, trials)
         return found
+
+    def _from_own_loss(self, batch: Batch) -> Likelihood | None:
+        """The labels of such a loss need not line up with the outputs, so they cannot tell."""
+        if self.declared.class_dim or self.declared.likelihood not in (None, CATEGORICAL):
+            return None
+        with torch.enable_grad(), self.extra_pass():
+            found = from_own_loss(self.run(batch))
+        if found is None:
+            return None if self.declared.likelihood else Likelihood(UNKNOWN, None)
+        self._record(batch, likelihood=found.kind, class_dim=found.dim)
+        return found
+
+    def _cut(self, batch: Batch, for_any_batch: bool) -> Samples:
+        dims = self._format_of(batch).sample_dims
+        if isinstance(dims, str) or (holds_objects(batch) and not structure_of(batch)):
+            is_declared = self.declared.sample_dims == NO_CUT
+            raise NoCutError('batch_dim is "none"' if is_declared else "it has no part per sample")
+        if isinstance(dims, int):
+            return Samples.of(batch, dims)
+        is_settled = self.declared.sample_dims is not None or not for_any_batch
+        if is_settled and (samples := Samples.along(batch, dims or {})):
+            return samples
+        if self.declared.sample_dims is not None:
+            raise ValueError(
+                f"sample_dims is {dims}, but those parts are missing or differ in size"
+            )
+        if (samples := Samples.of(batch)).size:
+            with trial_pass(self.module):
+                samples = probe_sample_dims(samples, self._trial, for_any_batch)
+            self._record(batch, sample_dims=samples.dims)
+        return samples
+
+    def _regroupable(self, batch: Batch, collate: Collate | None) -> Samples | None:
+        """The samples, if a new batch of them has the loss that training would give them."""
+        structure, dims = structure_of(batch), self._format_of(batch).sample_dims
+        if dims == NO_CUT:
+            return None
+        # With `collate` or `sample_dims`, the user has said so.
+        if collate or self.declared.sample_dims is not None:
+            with contextlib.suppress(NoCutError):
+                return self._cut(batch, for_any_batch=False)
+            return None
+        if self.trainer_loss is not None:
+            return None
+        if structure in self._regrouped:
+            known = Samples.along(batch, dims) if isinstance(dims, Mapping) else None
+            if known is not None:
+                return known
+        samples = Trials().attempt(self._cut, batch, True)
+        splits = samples is not None and self._loss_splits(samples)
+        if splits:
+            self._regrouped.add(structure)
+        return None if splits is False else samples
+
+    def _loss_splits(self, samples: Samples) -> bool | None:
+        """None if this batch shows nothing."""
+        if not samples.size:
+            return None
+        placed = self.place_samples(samples, FLOATS)
+        loss = self.loss_for(placed.batch)
+        with trial_pass(self.module):
+            if not loss.is_default:
+                return is_weighted_mean(loss, placed, self.run)
+            if not isinstance(loss, ModelLoss) or loss.is_exact:
+                return True
+            # A method that needs no labels may be given none, and then nothing is to be weighed.
+            return field_of(self.run(placed.batch), "loss") is None
+
+    def _check_runs_whole(self, batch: Batch) -> None:
+        """Raises the model's own error, which must not wait until the data is gone."""
+        has_loss = self.trainer_loss is not None or not self.loss.is_default
+        use, placed = self.replayed if has_loss else self.run, self.place(batch, FLOATS)
+        try:
+            with trial_pass(self.module, "own"):
+                use(placed)
+        except Exception:
+            if self.module.training:
+                raise
+            with trial_pass(self.module, "train"):  # A detector has a loss only while it trains.
+                use(placed)
 
     def _format_of(self, batch: Batch) -> BatchFormat:
         if (structure := structure_of(batch)) not in self._formats:
@@ -272,16 +331,14 @@ class BoundModel:
         self.latest_format = dataclasses.replace(self._format_of(batch), **found)
         self._formats[structure_of(batch)] = self.latest_format
 
-    def _takes_model_loss(self, batch: Batch) -> bool:
-        return self.loss.is_default and isinstance(batch, Mapping)
-
     def _trial(self, batch: Batch) -> tuple[Any, Callable[[], Tensor]]:
         output = self.run(batch := self.place(batch, FLOATS))
-        return output, lambda: self.loss_of(output, batch)
+        rounded = partial(self.precision.rounded, model=self.module)
+        return rounded(output), lambda: rounded(self.loss_of(output, batch))
 
     def _probe_model_loss(self, batch: Batch, trials: Trials) -> ModelLoss:
         placed = self.place(batch, FLOATS, tries_loss=False)
-        return probe_model_loss(self.module, self.forward, placed, self.declared, trials)
+        return probe_model_loss(self.module, self.run, placed, self.declared, trials)
 
     def _likelihood(
         self, output: Tensor, batch: Batch, loss: Loss, known: BatchFormat, trials: Trials

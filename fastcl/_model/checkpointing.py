@@ -22,18 +22,21 @@ _torch: Any = torch.utils.checkpoint
 _reentrant = _torch.CheckpointFunction.apply
 _non_reentrant = _torch._checkpoint_without_reentrant_generator
 _lock = threading.Lock()
-_open: dict[int, list[Context]] = {}  # The passes of each thread that has any.
+_open: dict[int, list[Callable[[], Context]]] = {}  # The passes of each thread that has any.
 
 
 @contextlib.contextmanager
-def recomputing_within(context: Context) -> Iterator[None]:
-    """Whatever this thread checkpoints meanwhile is later recomputed inside `context()`."""
+def recomputing_within(context_now: Callable[[], Context]) -> Iterator[None]:
+    """Whatever this thread checkpoints meanwhile is later recomputed inside a context.
+
+    `context_now()` gives that, at the moment of the checkpoint.
+    """
     thread = threading.get_ident()
     with _lock:
         if not _open:
             _torch.CheckpointFunction.apply = staticmethod(_without_reentry)
             _torch._checkpoint_without_reentrant_generator = _within_context
-        _open.setdefault(thread, []).append(context)
+        _open.setdefault(thread, []).append(context_now)
     try:
         yield
     finally:
@@ -97,7 +100,8 @@ def _without_reentry(function: Callable[..., Any], keeps_rng: bool, *inputs: Any
 
 
 def _within_context(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    context = _open.get(threading.get_ident(), [contextlib.nullcontext])[-1]
+    passes = _open.get(threading.get_ident())
+    context = passes[-1]() if passes else contextlib.nullcontext
 
     def recompute(*inputs: Any, **options: Any) -> Any:
         with context():

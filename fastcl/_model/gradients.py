@@ -1,12 +1,13 @@
 """The gradients of many parameters as one vector."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from fastcl._foreach import for_pairs
-from fastcl._precision import HALVES
+from fastcl._precision import HALVES, as_real
 from fastcl._ranks import ALONE, Ranks
 
 
@@ -16,15 +17,19 @@ def require_gradients(parameters: Iterable[Tensor]) -> None:
 
 
 class FlatLayout:
-    """Lays parameters end to end, in at least float32, on the device of the first."""
+    """Lays parameters end to end, in at least float32, on the device of the first.
+
+    A complex weight is two real ones.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], shards: Ranks = ALONE) -> None:
         self.parameters, self.shards = list(parameters), shards
         require_gradients(self.parameters)
-        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self._real = [as_real(parameter) for parameter in self.parameters]
+        self.sizes = [values.numel() for values in self._real]
         self.size = sum(self.sizes)
         self.device = self.parameters[0].device
-        is_wide = any(parameter.dtype == torch.float64 for parameter in self.parameters)
+        is_wide = any(values.dtype == torch.float64 for values in self._real)
         self.dtype = torch.float64 if is_wide else torch.float32
 
     def empty(self, *leading: int) -> Tensor:
@@ -43,10 +48,17 @@ class FlatLayout:
         return vector
 
     @torch.no_grad()
-    def move_by(self, vector: Tensor) -> None:
-        """Adds `vector` to the parameters' values."""
-        pairs = zip(self.parameters, self._views(vector), strict=True)
-        for_pairs(torch._foreach_add_, ((p, change.to(p.device)) for p, change in pairs))
+    def move_by(self, vector: Tensor, generator: torch.Generator) -> None:
+        """Adds `vector` to the parameters' values. In half precision that would be rounded away."""
+        views = zip(self.parameters, self._views(vector), strict=True)
+        pairs = [(as_real(parameter), change.to(parameter.device)) for parameter, change in views]
+        for_pairs(torch._foreach_add_, (pair for pair in pairs if pair[0].dtype not in HALVES))
+        if halves := [pair for pair in pairs if pair[0].dtype in HALVES]:
+            seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+            devices = {weights.device for weights, _ in halves}
+            generators = {device: torch.Generator(device).manual_seed(seed) for device in devices}
+            for weights, change in halves:
+                _round_at_random(weights, change + weights, generators[weights.device])
 
     def fill_with_gradient(self, vector: Tensor, losses: Iterable[Tensor]) -> None:
         """Writes the gradient of the sum of `losses`, holding one graph at a time."""
@@ -65,7 +77,7 @@ class FlatLayout:
     @torch.no_grad()
     def _fill(self, vector: Tensor, grads: Sequence[Tensor | None], add: bool = False) -> None:
         pairs = list(zip(self._views(vector), grads, strict=True))
-        present = [(target, grad.to_dense()) for target, grad in pairs if grad is not None]
+        present = [(target, as_real(grad.to_dense())) for target, grad in pairs if grad is not None]
         if add:
             for_pairs(torch._foreach_add_, ((view, grad.to(self.device)) for view, grad in present))
             return
@@ -98,10 +110,20 @@ class FlatLayout:
             if parameter.grad.is_sparse:
                 parameter.grad = values.to(parameter).to_sparse(parameter.grad.sparse_dim())
             else:
-                pairs.append((parameter.grad, values))
+                pairs.append((as_real(parameter.grad), values))
         for_pairs(torch._foreach_copy_, pairs)
         return True
 
     def _views(self, vector: Tensor) -> list[Tensor]:
-        pieces = zip(vector.split_with_sizes(self.sizes), self.parameters, strict=True)
-        return [piece.view_as(parameter) for piece, parameter in pieces]
+        pieces = zip(vector.split_with_sizes(self.sizes), self._real, strict=True)
+        return [piece.view_as(values) for piece, values in pieces]
+
+
+def _round_at_random(weights: Tensor, exact: Tensor, generator: torch.Generator) -> None:
+    """Gives `weights` one of the two values around `exact`, so that they equal it on average."""
+    nearest = exact.to(weights.dtype)
+    error = exact - nearest
+    beyond = nearest.nextafter(torch.where(error > 0, math.inf, -math.inf).to(nearest))
+    chance = error / (beyond.to(error) - nearest)
+    draws = torch.rand(exact.shape, generator=generator, device=exact.device)
+    weights.copy_(torch.where(draws < chance, beyond, nearest))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastcl._model.batches import Batch, Samples
@@ -13,6 +14,8 @@ from fastcl._model.chunks import samples_first
 from fastcl._model.wrappers import plain_name
 from fastcl._precision import widened
 
+_UNSCRIPTED = "use the model's source, or another method"
+
 
 def layers_named(model: nn.Module, layer: str | None) -> Sequence[nn.Module]:
     """The module called `layer`, or with None every linear layer."""
@@ -20,6 +23,8 @@ def layers_named(model: nn.Module, layer: str | None) -> Sequence[nn.Module]:
     if layer is None:
         if linear := [module for module in model.modules() if isinstance(module, nn.Linear)]:
             return linear
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise TypeError(f"TorchScript hides the inputs of its layers; {_UNSCRIPTED}")
         raise ValueError("the model has no nn.Linear; name the module to watch with layer=")
     if not isinstance(layer, str):
         raise TypeError(f"layer must be a module's name or None, got {type(layer).__name__}")
@@ -53,6 +58,8 @@ def _input_of(model: BoundModel, layer: str | None, batch: Batch) -> Tensor:
         latest[:] = [tensor.clone() for tensor in tensors[:1]]  # The layer may work in place.
 
     layers = layers_named(model.module, layer)
+    if any(isinstance(module, torch.jit.ScriptModule) for module in layers):
+        raise TypeError(f"{_described(layer)} is TorchScript, which hides its input; {_UNSCRIPTED}")
     hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in layers]
     try:
         model.run(batch)

@@ -68,6 +68,10 @@ class Loss:
                 values.append(value)
         return torch.stack(values) if values else torch.zeros(0), len(values)
 
+    def brought_up_to_date(self, batch: Batch, output: Any) -> Batch:
+        """A remembered batch, for an output that may have grown since."""
+        return batch
+
     def warning_for(self, batch: Batch) -> str:
         """Why it may not suit these targets, or an empty string."""
         return ""
@@ -151,8 +155,18 @@ class CrossEntropy(Loss):
     def per_sample(self, output: Any, samples: Samples) -> PerSample | None:
         if samples.size == 1 or not isinstance(output, Tensor) or output.ndim != 2:
             return super().per_sample(output, samples)
-        losses = cross_entropy(output, samples.batch[-1], reduction="none")
+        losses = cross_entropy(widened(output), samples.batch[-1], reduction="none")
         return losses, int(self.label_count(samples))
+
+    def brought_up_to_date(self, batch: Batch, output: Any) -> Batch:
+        """New classes have no share in an old soft label, as they have none in a hard one."""
+        target, logits = batch[-1] if isinstance(batch, (tuple, list)) else None, logits_of(output)
+        if not isinstance(target, Tensor) or not isinstance(logits, Tensor):
+            return batch
+        if not 1 < target.ndim == logits.ndim or target.shape[1] >= logits.shape[1]:
+            return batch
+        widths = (0, 0) * (target.ndim - 2) + (0, logits.shape[1] - target.shape[1])
+        return (*batch[:-1], pad(target, widths)) if target.is_floating_point() else batch
 
     def warning_for(self, batch: Batch) -> str:
         if not batch[-1].is_floating_point() or is_distribution(batch[-1], 1):
@@ -208,6 +222,11 @@ class ModelLoss(Loss):
             )
         return FORMULAS[self.formula](widened(logits_of(output)), self.targets(batch))
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the formula gives the model's own value."""
+        return self.formula not in (UNKNOWN, INEXACT)
+
     def targets(self, batch: Batch) -> Tensor:
         """What each position of the logits should predict."""
         labels = batch[LABELS]
@@ -232,8 +251,7 @@ class ModelLoss(Loss):
         return self.targets(batch) != IGNORED_LABEL
 
     def _follows_from_logits(self, output: Any, batch: Batch) -> bool:
-        is_exact = self.formula not in (UNKNOWN, INEXACT)
-        return isinstance(output, Tensor) and (is_exact or not hasattr(output, "loss"))
+        return isinstance(output, Tensor) and (self.is_exact or not hasattr(output, "loss"))
 
 
 def stand_in(output: Tensor) -> Tensor:

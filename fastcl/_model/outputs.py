@@ -20,7 +20,6 @@ class Likelihood:
 
     kind: str
     dim: int | None  # of the classes or outputs; None if a position has one value
-    is_guess: bool = False
 
     def rows(self, output: Tensor) -> Tensor:
         """[..., C]."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastcl._model.sharding import is_shard
 from fastcl._model.wrappers import parameters_by_name
-from fastcl._precision import at_least_float32
+from fastcl._precision import as_real, at_least_float32
 
 ByName = dict[str, Tensor]
 
@@ -65,6 +65,24 @@ def following(
         grown.zero_()
     grown[tuple(map(slice, kept.shape))] = kept
     return grown
+
+
+class Watched:
+    """A weight that is not copied, and enough to notice that it has changed."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self._version = weight, weight._version
+        self._kind = weight.dtype, weight.device
+        self._sum = as_real(weight.detach()).sum(dtype=torch.float32)
+
+    def has_changed(self) -> bool:
+        """Since it was last asked. Loading the same values again is no change."""
+        if self.weight._version == self._version:
+            return False
+        now = Watched(self.weight)
+        has_changed = now._kind == self._kind and not torch.equal(now._sum, self._sum)
+        vars(self).update(vars(now))
+        return has_changed
 
 
 def cloned(values: Mapping[str, Any]) -> ByName:

@@ -1,20 +1,26 @@
 """Passes through the user's model that leave no trace on it."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastcl._devices import kept_random_state
-from fastcl._model.checkpointing import checkpoint_in_eval, recomputing_within
+from fastcl._model.attributes import Attributes
+from fastcl._model.checkpointing import Context, checkpoint_in_eval, recomputing_within
+from fastcl._model.packed import is_quantized
 from fastcl._model.parameters import device_of
 from fastcl._model.wrappers import may_be_compiled
-from fastcl._precision import without_autocast
 
+# "own" is that of each module, and the next is the same with BatchNorm in eval mode.
+Mode = Literal["eval", "own", "own with running statistics", "train"]
 _WITH_QUIRKS = nn.RNNBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag
 
 
@@ -29,54 +35,51 @@ def outside_inference_mode() -> Iterator[None]:
         yield
 
 
-def extra_pass(model: nn.Module, keep_mode: bool = False) -> AbstractContextManager[None]:
-    """Runs the model in eval mode, unless `keep_mode`, and leaves no trace on it."""
-    return _ExtraPass(model, keep_mode).entered()
+def extra_pass(model: nn.Module, mode: Mode = "eval") -> AbstractContextManager[None]:
+    """Runs the model in that mode, and leaves no trace on it."""
+    return _ExtraPass(model, mode).entered()
 
 
 @contextlib.contextmanager
-def trial_pass(model: nn.Module) -> Iterator[None]:
-    """An extra pass that only asks how the model behaves, so in full precision and with no trace.
-
-    Autocast would also keep weights that were cast without a gradient, for the passes that follow.
-    """
-    device = device_of(model)
+def trial_pass(model: nn.Module, mode: Mode = "eval") -> Iterator[None]:
+    """An extra pass that only asks how the model behaves."""
     with (
         torch.no_grad(),
-        kept_random_state(device),
-        without_autocast(device),
-        extra_pass(model),
+        kept_random_state(device_of(model)),
+        extra_pass(model, mode),
         warnings.catch_warnings(action="ignore"),  # A wrong guess may draw some.
     ):
         yield
 
 
+def start_run() -> None:
+    """Within an extra pass, every run of the model finds it as the pass did."""
+    if passes := _open.passes:
+        passes[-1].start_run()
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.passes: list[_ExtraPass] = []
+
+
+_open = _Open()
+
+
 class _ExtraPass:
-    """It can be entered again, as it is when a checkpointed part is recomputed for its backward.
+    """It is entered again whenever a checkpointed part is recomputed for its backward pass."""
 
-    The model runs on copies of its saved buffers, since restoring them in place would break a
-    backward pass that has yet to run.
-    """
-
-    def __init__(self, model: nn.Module, keep_mode: bool) -> None:
-        self._modules, self._keeps_mode = list(model.modules()), keep_mode
-        self._modes = [keep_mode and module.training for module in self._modules]
-        self._buffers = [
-            (module._buffers, name, buffer.clone())
-            for module in self._modules
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]
+    def __init__(self, model: nn.Module, mode: Mode) -> None:
+        self._modules = list(model.modules())
+        self._modes = [_trains(module, mode) for module in self._modules]
+        self._start: Attributes | None = None
+        self._has_run = False
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        originals = [(holder, name, holder[name]) for holder, name, _ in self._buffers]
+    def entered(self, resumed: Attributes | None = None) -> Iterator[None]:
         modes = zip(self._modules, self._modes, strict=True)
         switched = [module for module, mode in modes if module.training != mode]
         with contextlib.ExitStack() as undo:
-            undo.callback(_assign, originals)
-            _assign(self._buffers)
-            _without_accelerate_autocast(self._modules[0], undo)
             _switch_modes(switched)
             undo.callback(_switch_modes, switched)
             for module in self._modules:
@@ -87,11 +90,29 @@ class _ExtraPass:
             # Compiled code would skip our hooks, and recompile for our modes and batch sizes.
             if may_be_compiled() and not torch.compiler.is_compiling():
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
-            undo.enter_context(recomputing_within(self.entered))
+
+            undo.callback((found := Attributes(self._modules)).restore)
+            if resumed is None:
+                self._start = found
+                found.lend_copies()
+            else:
+                resumed.restore()
+            _open.passes.append(self)
+            undo.callback(_open.passes.pop)
+            undo.enter_context(recomputing_within(self._as_it_is_now))
             yield
 
+    def start_run(self) -> None:
+        if self._has_run and self._start:
+            self._start.restore()
+            self._start.lend_copies()
+        self._has_run = True
+
+    def _as_it_is_now(self) -> Context:
+        return partial(self.entered, Attributes(self._modules))
+
     def _avoid_quirk(self, module: nn.Module, undo: contextlib.ExitStack) -> None:
-        if isinstance(module, nn.RNNBase) and not self._keeps_mode:
+        if isinstance(module, nn.RNNBase) and not module.training:
             # cuDNN refuses backward in eval mode.
             undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
@@ -116,12 +137,14 @@ class _ExtraPass:
             undo.callback(module.register_forward_pre_hook(use_a_copy).remove)
 
 
-def _without_accelerate_autocast(model: nn.Module, undo: contextlib.ExitStack) -> None:
-    """Accelerate wraps `forward` in an autocast, and an extra pass must follow the caller's."""
-    attributes = vars(model)
-    if "_original_forward" in attributes and "forward" in attributes:
-        undo.callback(attributes.__setitem__, "forward", attributes["forward"])
-        attributes["forward"] = attributes["_original_forward"]
+def _trains(module: nn.Module, mode: Mode) -> bool:
+    if is_quantized(module):  # In eval mode, it may repack its weights for inference, for good.
+        return True
+    if mode == "eval" or isinstance(module, nn.SyncBatchNorm):  # Ranks run different passes.
+        return False
+    if mode == "own with running statistics" and isinstance(module, _BatchNorm):
+        return False
+    return mode == "train" or module.training
 
 
 def _switch_modes(modules: list[nn.Module]) -> None:

@@ -9,28 +9,12 @@ from torch import Tensor, nn
 
 from fastcl._model.adapters import Adapters
 from fastcl._model.names import Names
-from fastcl._model.parameters import ByName, cloned, following
+from fastcl._model.packed import weights_among_buffers
+from fastcl._model.parameters import ByName, Watched, cloned, following
 from fastcl._model.passes import extra_pass
 from fastcl._model.sharding import is_shard
 from fastcl._model.wrappers import plain_name
 from fastcl._ranks import Ranks
-
-
-class _Shared:
-    """A frozen parameter that is not copied, and enough to notice that it has changed."""
-
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameter, self._version, self._sum = parameter, parameter._version, _sum(parameter)
-        self._kind = parameter.dtype, parameter.device
-
-    def has_changed(self) -> bool:
-        """Since it was last asked. Loading the same values again is no change."""
-        if self.parameter._version == self._version:
-            return False
-        now = _Shared(self.parameter)
-        has_changed = now._kind == self._kind and not torch.equal(now._sum, self._sum)
-        vars(self).update(vars(now))
-        return has_changed
 
 
 class Snapshot:
@@ -42,14 +26,14 @@ class Snapshot:
 
     def __init__(self, tensors: ByName, model: nn.Module) -> None:
         self.tensors, self._names = tensors, Names(covers_outputs=True)
-        self._shared: dict[str, _Shared] = {}
+        self._shared: dict[str, Watched] = {}
         self._follow(model)
 
     @staticmethod
     def of(model: nn.Module) -> "Snapshot":
         named = {plain_name(path): tensor for path, tensor in _tensors_of(model).items()}
         snapshot = Snapshot(cloned({k: v for k, v in named.items() if _can_change(v)}), model)
-        snapshot._shared = {k: _Shared(v) for k, v in named.items() if not _can_change(v)}
+        snapshot._shared = {k: Watched(v) for k, v in named.items() if not _can_change(v)}
         return snapshot
 
     def state(self, model: nn.Module) -> ByName:
@@ -83,7 +67,7 @@ class Snapshot:
         for path, current in self._follow(model).items():
             name = plain_name(path)
             if name not in self.tensors and not _can_change(current):
-                self._shared[name] = self._shared.get(name) or _Shared(current)
+                self._shared[name] = self._shared.get(name) or Watched(current)
                 continue
             kept = self.tensors[name] if name in self.tensors else current.detach().clone()
             is_buffer = not isinstance(current, nn.Parameter)
@@ -101,16 +85,16 @@ class Snapshot:
                 # It has been pruned, and the frozen model has not.
                 self.tensors[f"{old}_mask"] = torch.ones_like(named[f"{old}_mask"])
         for name, shared in list(self._shared.items()):
-            if name in named and is_shard(named[name]) and not is_shard(shared.parameter):
-                shared = self._shared[name] = _Shared(named[name])  # It is still the model's own.
+            if name in named and is_shard(named[name]) and not is_shard(shared.weight):
+                shared = self._shared[name] = Watched(named[name])  # It is still the model's own.
             if shared.has_changed():
                 message = (
                     f"{name} was frozen, so the strategy kept no copy, and its change now counts "
                     "as part of the old model; to have it copied, unfreeze it for end_task"
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-            if named.get(name) is not shared.parameter or shared.parameter.requires_grad:
-                self.tensors[name] = self._shared.pop(name).parameter.detach().clone()
+            if named.get(name) is not shared.weight or shared.weight.requires_grad:
+                self.tensors[name] = self._shared.pop(name).weight.detach().clone()
         return tensors
 
 
@@ -128,18 +112,17 @@ class _Caller(nn.Module):
         return result
 
 
-def _sum(parameter: Tensor) -> Tensor:
-    return parameter.detach().float().sum()
-
-
 def _can_change(tensor: Tensor) -> bool:
     return tensor.requires_grad or not isinstance(tensor, nn.Parameter)
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and saved buffers. Packed weights are left out, since no step moves them."""
     tensors: dict[str, Tensor] = dict(model.named_parameters())
+    modules = dict(model.named_modules())
     for name, buffer in model.named_buffers():
         path, _, last = name.rpartition(".")
-        if last not in model.get_submodule(path)._non_persistent_buffers_set:
+        left_out = modules[path]._non_persistent_buffers_set | weights_among_buffers(modules[path])
+        if last not in left_out:
             tensors[name] = buffer
     return tensors

@@ -16,8 +16,8 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     """`model`, then whatever each wrapper holds, down to the user's own module."""
     if isinstance(model, (DistributedDataParallel, DataParallel)):
         return [model, *layers_of(model.module)]
-    compiled = model._modules.get("_orig_mod")
-    return [model] if compiled is None else [model, *layers_of(compiled)]
+    is_compiled = "_orig_mod" in model._modules
+    return [model, *layers_of(model.get_submodule("_orig_mod"))] if is_compiled else [model]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

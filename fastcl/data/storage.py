@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 from torch.utils.serialization import config
 
+from fastcl._disk import sync_folder
 from fastcl.data import DataError
 from fastcl.data._files import LARGEST_ARCHIVE, check_size, reading
 
@@ -32,6 +33,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+        sync_folder(target.parent)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps it.
         if not isinstance(cause, OSError):

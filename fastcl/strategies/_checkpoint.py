@@ -4,10 +4,8 @@ What is kept under a parameter's name is sharded like that parameter. Remembered
 out by their positions. All the rest is the same on every rank, and is taken from the first.
 """
 
-import importlib
 import io
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from torch import Tensor
 from fastcl._model.parameters import ByName
 from fastcl._model.sharding import distributed, is_shard, part_of, whole_shape
 from fastcl._ranks import Ranks
+from fastcl.strategies import _folders
 from fastcl.strategies._memory.reservoir import dealt_reservoir
 from fastcl.strategies._memory.task import TaskMemory
 
@@ -27,42 +26,32 @@ _FORMAT = 1
 
 
 def write(folder: Path, state: State, parameters: ByName, ranks: Ranks) -> None:
-    dcp = _library()
-
     weights = _take_weights(state, parameters)
     rest = {"format": _FORMAT, "state": state, "weights": list(weights)}
     entries = {
         _key(path): distributed(part, parameters[path[-1]]) for path, part in weights.items()
     }
     entries[f"rank {ranks.rank}"] = torch.frombuffer(_packed(rest), dtype=torch.uint8)
-    ranks.meet()
-    with _quietly():
-        dcp.save(entries, checkpoint_id=folder, process_group=ranks.group, no_dist=ranks.size == 1)
+    _folders.save(folder, entries, ranks)
 
 
 def read(folder: Path, parameters: ByName, ranks: Ranks) -> State:
     """This rank's state. It reads its own shards, and every rank's samples."""
-    dcp = _library()
-
-    def filled(entries: dict[str, Tensor]) -> None:
-        with _quietly():
-            dcp.load(entries, checkpoint_id=folder, no_dist=True)
-
     try:
-        stored: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        stored = _folders.Reader(folder)
         names = itertools.takewhile(stored.__contains__, map("rank {}".format, itertools.count()))
-        filled(packs := {name: _like(stored[name], "cpu") for name in names})
+        stored.fill(packs := {name: stored.empty_like(name, "cpu") for name in names})
         rests = [_unpacked(pack.numpy().tobytes()) for pack in packs.values()]
         if rests[0]["format"] != _FORMAT:
             raise ValueError(f"{folder} has format {rests[0]['format']}; upgrade fastcl")
         weights = {}
         for path in rests[0]["weights"]:
-            whole, parameter = _like(stored[_key(path)], "meta"), _parameter(parameters, path)
+            whole, parameter = stored.empty_like(_key(path), "meta"), _parameter(parameters, path)
             weights[path] = torch.empty_like(_part(whole, path, parameter), device=parameter.device)
-        filled({_key(p): distributed(part, parameters[p[-1]]) for p, part in weights.items()})
+        stored.fill({_key(p): distributed(part, parameters[p[-1]]) for p, part in weights.items()})
     except ValueError:
         raise
-    except (Exception, dcp.CheckpointException) as error:
+    except (Exception, _folders.library().CheckpointException) as error:
         raise ValueError(f"{folder} is not from save_checkpoint, or is damaged") from error
     states = [rest["state"] for rest in rests]
     state = states[ranks.rank] if len(states) == ranks.size else _dealt(states, ranks)
@@ -130,10 +119,6 @@ def _part(whole: Tensor, path: tuple[str, ...], parameter: Tensor) -> Tensor:
     return part_of(whole, parameter)
 
 
-def _like(stored: Any, device: str) -> Tensor:
-    return torch.empty(stored.size, dtype=stored.properties.dtype, device=device)
-
-
 def _key(path: tuple[str, ...]) -> str:
     return "/".join(map(str, path))
 
@@ -145,13 +130,3 @@ def _packed(value: Mapping[Any, Any]) -> bytearray:
 
 def _unpacked(content: bytes | bytearray) -> Any:
     return torch.load(io.BytesIO(content), "cpu", weights_only=True)
-
-
-def _library() -> Any:
-    """It takes a second to import."""
-    return importlib.import_module("torch.distributed.checkpoint")
-
-
-def _quietly() -> warnings.catch_warnings:
-    """Torch warns of working in one process, even when asked to."""
-    return warnings.catch_warnings(action="ignore", category=UserWarning)

@@ -12,8 +12,8 @@ from fastcl._checks import checked_count, checked_integer, checked_non_negative
 from fastcl._model.bound import BoundModel
 from fastcl._model.gradients import FlatLayout
 from fastcl._model.parameters import trainable
-from fastcl._model.passes import outside_inference_mode
-from fastcl._precision import without_autocast
+from fastcl._model.passes import Mode, outside_inference_mode
+from fastcl._precision import as_real, without_autocast
 from fastcl._ranks import Ranks
 from fastcl.ops import gem_project
 from fastcl.ops._projection import gram_of, project_by_gram
@@ -43,40 +43,43 @@ class Projector:
         self._has_warned = False
 
     @outside_inference_mode()
-    def project(self, model: BoundModel, count: int, fill: Fill) -> None:
+    def project(self, model: BoundModel, count: int, fill: Fill, mode: Mode) -> None:
+        # An optimizer that searches needs the true gradient of the loss that it is shown. Its
+        # whole move is then projected, against the rows where it began.
+        leaves_gradient = self.projects_step and (model.optimizer_searches or model.is_repeating)
+        if leaves_gradient and model.is_repeating:
+            return
         parameters = trainable(model.module)
-        layout = FlatLayout(parameters.values(), shards := model.shards)
-        self._fit(layout, count, [(name, [*value.shape]) for name, value in parameters.items()])
-        self._refresh(model, layout, fill)
-
-        grad, rows = layout.current(), self._rows
-        _project(grad, rows, shards, self.margin, self.ridge, out=grad)
-        # A scaler has already looked for overflow, so we must neither hide one nor add one.
-        if not layout.assign(grad, grad.sum().isfinite()):
-            self._project_on_finite_rows(layout, shards)
-        if self.projects_step and not (model.step_follows_gradient or model.is_repeating):
-            del grad
+        layout = FlatLayout(parameters.values(), model.shards)
+        self._fit(layout, count, [(name, [*as_real(p).shape]) for name, p in parameters.items()])
+        self._refresh(model, layout, fill, mode)
+        if not leaves_gradient:
+            self._project_gradient(layout, model.shards)
+        if self.projects_step and not model.step_follows_gradient:
             self._start = layout, layout.weights()
 
     @outside_inference_mode()
-    def project_step(self, shards: Ranks) -> None:
+    def project_step(self, shards: Ranks, generator: torch.Generator) -> None:
         """Corrects the change of the weights since `project`, so that it opposes no row.
 
-        A weight that the optimizer left alone stays so: it may be masked, or not its to train.
+        A weight takes a part of the correction in proportion to its own step. So the optimizer's
+        rates carry over, and what it left alone stays so.
         """
         if self._start is None:
             return
         (layout, descent), self._start = self._start, None
         largest = descent.abs().max() if layout.size else descent.new_zeros(())
         rounding = 4 * torch.finfo(layout.dtype).eps * shards.largest(largest)
-        weights = layout.weights()
-        descent -= weights
-        is_moved = descent != 0
-        rows = self._rows.mul_(is_moved) if self.refresh_every == 1 else self._rows * is_moved
-        change = descent.sub_(_project(descent, rows, shards, out=weights))
+        descent -= (scale := layout.weights())
+        # That is the plain projection, in coordinates that are divided by this scale.
+        torch.abs(descent, out=scale).sqrt_()
+        rows = self._rows.mul_(scale) if self.refresh_every == 1 else self._rows * scale
+        scaled = descent.sign_().mul_(scale)
+        change = _project(scaled, rows, shards, out=torch.empty_like(scaled))
+        change = torch.sub(scaled, change, out=change).mul_(scale)
         # Plain SGD strays only by its rounding, and an overflow makes the change NaN.
         length = shards.add_up(change.norm().square()).sqrt()
-        layout.move_by(change.where(length > rounding, 0))
+        layout.move_by(change.where(length > rounding, 0), generator)
 
     def state(self) -> dict[str, Any] | None:
         """The rows, if the next step may use them again."""
@@ -106,17 +109,24 @@ class Projector:
             self._rows, self._shapes, self._steps = layout.empty(count), shapes, 0
         self._rows = self._rows.to(layout.device, layout.dtype)
 
-    def _refresh(self, model: BoundModel, layout: FlatLayout, fill: Fill) -> None:
+    def _refresh(self, model: BoundModel, layout: FlatLayout, fill: Fill, mode: Mode) -> None:
         """Rows take turns, so that every step costs about the same."""
         stride = self.refresh_every if self._steps else 1
         due = range(self._steps % stride, len(self._rows), stride)
         rows = self._rows[due.start :: stride]
-        with torch.enable_grad(), model.extra_pass(), without_autocast(layout.device):
+        with torch.enable_grad(), model.extra_pass(mode), without_autocast(layout.device):
             fill(layout, due, rows)
         if (ranks := model.replicas).size > 1:
             for part in [rows] if stride == 1 else rows:
                 ranks.add_up(part)
         self._steps += 1
+
+    def _project_gradient(self, layout: FlatLayout, shards: Ranks) -> None:
+        grad = layout.current()
+        _project(grad, self._rows, shards, self.margin, self.ridge, out=grad)
+        # A scaler has already looked for overflow, so we must neither hide one nor add one.
+        if not layout.assign(grad, grad.sum().isfinite()):
+            self._project_on_finite_rows(layout, shards)
 
     def _project_on_finite_rows(self, layout: FlatLayout, shards: Ranks) -> None:
         """For when the projection has overflowed. A gradient that had done so itself is left."""
@@ -132,7 +142,7 @@ class Projector:
         if not self._has_warned:
             self._has_warned = True
             message = "a gradient on the memory is not finite; steps ignore it while it is so"
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
+            warnings.warn(message, RuntimeWarning, stacklevel=7)
 
 
 def _project(

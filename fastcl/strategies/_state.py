@@ -15,6 +15,7 @@ from fastcl._model.bound import BoundModel
 from fastcl._model.names import Names
 from fastcl._model.parameters import ByName, fits_within
 from fastcl._model.passes import outside_inference_mode
+from fastcl._model.precision import Precision
 from fastcl._model.sharding import Sharding, sharding_of, whole_shape
 from fastcl._model.wrappers import parameters_by_name
 from fastcl._ranks import Ranks
@@ -22,7 +23,7 @@ from fastcl.strategies import _checkpoint
 from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
 from fastcl.strategies._memory.reservoir import Reservoir
 
-STATE_FORMAT = 3  # Earlier formats lack some entries, and are read as they are.
+STATE_FORMAT = 4  # Earlier formats lack some entries, and are read as they are.
 
 
 class Resumable:
@@ -70,7 +71,10 @@ class Resumable:
             self._load_whole_state(state)
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the state of all ranks through `torch.distributed.checkpoint`. Collective."""
+        """Writes the state of all ranks through `torch.distributed.checkpoint`. Collective.
+
+        An earlier checkpoint in `folder` is replaced whole. A folder with other files is refused.
+        """
         with self._collective():
             ranks = self.bound_model.ranks
             state = ranks.together(self.state_dict)
@@ -128,6 +132,7 @@ class Resumable:
             "generator": self._generator.get_state(),
             "shapes": shapes,
             **self._state(),
+            "autocast": self.bound_model.precision.state(),
             "adapters": self._adapters and self._adapters.names,
         }
         if not _is_built_in(type(self)):
@@ -146,6 +151,7 @@ class Resumable:
                 generator = torch.Generator().set_state(state["generator"].cpu())
                 tasks_done = checked_integer("tasks_done", state["tasks_done"])
                 names = state["adapters"] if state["format"] > 2 else None
+                precision = Precision.from_state(state["autocast"] if state["format"] > 3 else None)
                 adapters = Adapters(self.bound_model.module, names)
                 for name, reservoir in self._reservoirs().items():
                     undo.callback(reservoir.load_state_dict, reservoir.state_dict())
@@ -158,6 +164,7 @@ class Resumable:
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
             raise ValueError(f"state is damaged: {error!r}") from error
         self._generator.set_state(generator.get_state())
+        self.bound_model.precision = precision
         self.tasks_done, self._adapters = tasks_done, adapters if tasks_done else None
 
     def _reservoirs(self) -> dict[str, Reservoir]:

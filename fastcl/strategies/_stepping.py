@@ -1,7 +1,9 @@
 """One optimizer step: how to take it, and what lasts for it."""
 
+import inspect
 import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
@@ -13,8 +15,20 @@ from fastcl._model.passes import outside_inference_mode
 _Value = TypeVar("_Value")
 
 
+def searches(optimizer: Optimizer) -> bool:
+    """Whether it cannot step without a closure, by which it evaluates the loss, as L-BFGS does."""
+    inner: Any = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it.
+    return _requires_closure(type(inner).step)
+
+
+@cache
+def _requires_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 def step_with(optimizer: Optimizer, closure: Callable[[], Tensor]) -> None:
-    """The gradients are ready. Only an optimizer that asks, such as L-BFGS, gets the closure."""
+    """Only an optimizer that asks gets the closure. The others find their gradients ready."""
     try:
         optimizer.step()
         return
@@ -70,7 +84,7 @@ class OptimizerCheck:
                 f"{name} gets a gradient, but the optimizer does not hold it, so it cannot learn; "
                 "build the optimizer after changing the model, or call add_param_group"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 class OncePerStep(Generic[_Value]):

@@ -50,11 +50,11 @@ class AGEM(PooledStrategy):
     def before_step(self) -> None:
         super().before_step()
         if self._memories:
-            self._projector.project(self.bound_model, 1, self._fill)
+            self._projector.project(self.bound_model, 1, self._fill, self._memory_mode())
 
     def after_step(self) -> None:
         super().after_step()
-        self._projector.project_step(self.bound_model.shards)
+        self._projector.project_step(self.bound_model.shards, self._generator)
 
     def _fill(self, layout: FlatLayout, _: range, rows: Tensor) -> None:
         drawn = self._draw_from(self._memories, self.sample_size)

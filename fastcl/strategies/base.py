@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, Literal, TypedDict, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +12,21 @@ from fastcl._checks import checked_index, checked_integer
 from fastcl._devices import kept_random_state
 from fastcl._model.adapters import Adapters
 from fastcl._model.batch_format import BatchFormat
-from fastcl._model.batches import Batch, Forward
+from fastcl._model.batches import Batch, Forward, copied
 from fastcl._model.bound import BoundModel
 from fastcl._model.losses import LossFunction
+from fastcl._model.outputs import field_of
 from fastcl._model.passes import outside_inference_mode
 from fastcl._model.sharding import may_be_sharded, sharding_of
+from fastcl._model.whole import NO_CUT
 from fastcl._model.wrappers import check_supported, unwrapped
-from fastcl._precision import without_autocast
+from fastcl._precision import as_real, without_autocast
 from fastcl.strategies._state import Resumable, overrides
 from fastcl.strategies._stepping import (
     OptimizerCheck,
     accelerated_backward,
     follows_gradient,
+    searches,
     step_with,
 )
 
@@ -38,7 +41,7 @@ class Options(TypedDict, total=False):
     loss: LossFunction | None
     seed: int | None
     process_group: Any
-    batch_dim: int | None
+    batch_dim: int | Literal["none"] | None
     batch_format: BatchFormat | None
 
 
@@ -47,15 +50,21 @@ def _collective(hook: _Hook, name: str = "") -> _Hook:
 
     @functools.wraps(hook)
     def run(self: "Strategy", *arguments: Any, **keywords: Any) -> Any:
+        if name != "after_step":
+            self.bound_model.note_precision(name == "penalty" and torch.is_grad_enabled())
         if not may_be_sharded():
             return hook(self, *arguments, **keywords)
         with self._collective() as sharding:
             if sharding:
                 _check_shardable(type(self))
+            if self._needs_ranks and name != "penalty":
+                self.bound_model.require_known_ranks(type(self).__name__)
             result = hook(self, *arguments, **keywords)
-            return sharding.with_gradient_taken(result) if sharding and is_penalty else result
+            return (
+                sharding.with_gradient_taken(result) if sharding and name == "penalty" else result
+            )
 
-    is_penalty = (name or hook.__name__) == "penalty"
+    name = name or hook.__name__
     vars(run)["is_collective"] = True
     return cast(_Hook, run)
 
@@ -86,8 +95,10 @@ class Strategy(Resumable):
             or for a mapping the model's own loss.
         seed: Of the strategy's own random generator; by default it follows `torch.manual_seed`.
         process_group: The ranks that train together; by default those of the model's wrapper.
+            Among several processes, `"alone"` says that this one trains a model of its own.
         batch_dim: The dimension in which a batch's tensors have their samples, or 0 for those with
-            too few. By default it is found by trying the model on a few samples.
+            too few. By default it is found by trying the model on a few samples. With `"none"`,
+            a memory keeps whole batches.
         batch_format: A `BatchFormat` with what you know about the batches, so that no probe runs.
 
     Example:
@@ -103,6 +114,8 @@ class Strategy(Resumable):
     is_penalty_over_batch = False
     # Whether a subclass's own hooks are right when each parameter is this rank's shard.
     is_shardable = False
+    _needs_ranks = True
+    _penalty_reads_batch = False  # That of a user's own subclass may.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -118,7 +131,7 @@ class Strategy(Resumable):
         loss: LossFunction | None = None,
         seed: int | None = None,
         process_group: Any = None,
-        batch_dim: int | None = None,
+        batch_dim: int | Literal["none"] | None = None,
         batch_format: BatchFormat | None = None,
     ) -> None:
         check_supported(model)
@@ -126,7 +139,10 @@ class Strategy(Resumable):
         seed = torch.initial_seed() + 1 if seed is None else checked_integer("seed", seed)
         super().__init__(BoundModel(model, forward, loss, process_group, batch_format), seed)
         if batch_dim is not None:
-            self.batch_format = BatchFormat(sample_dims=checked_index("batch_dim", batch_dim, 8))
+            dim = batch_dim if batch_dim == NO_CUT else checked_index("batch_dim", batch_dim, 8)
+            self.batch_format = BatchFormat(sample_dims=dim)
+        is_own = not type(self).penalty.__module__.startswith("fastcl.")
+        self.bound_model.penalty_reads_batch = is_own or self._penalty_reads_batch
         self._optimizer_check = OptimizerCheck(self.bound_model.module)
         self._has_seen_targets = self._is_accumulating = False
 
@@ -171,11 +187,16 @@ class Strategy(Resumable):
         """Whether it knows anything to hold on to. Most methods do only once a task has ended."""
         return self.tasks_done > 0
 
+    @property
+    def _has_penalty(self) -> bool:
+        return getattr(self.penalty, "__func__", None) is not Strategy.penalty
+
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         """One optimizer step on `batch`. Returns the loss with its penalty, detached."""
-        if getattr(self.penalty, "__func__", None) is Strategy.penalty:  # Adding zero takes time.
+        if not self._has_penalty:  # Adding zero takes time.
             return self._optimize(lambda: self._batch_loss(batch), optimizer)
-        return self._optimize(lambda: self._batch_loss(batch) + self.penalty(batch), optimizer)
+        given = self.bound_model.for_penalty(batch)
+        return self._optimize(lambda: self._batch_loss(batch) + self.penalty(given), optimizer)
 
     @_collective
     def penalty(self, batch: Batch) -> Tensor:
@@ -218,15 +239,15 @@ class Strategy(Resumable):
     def remember_task(self, loader: Iterable[Batch]) -> None:
         """Keeps what the method needs of a finished task.
 
-        `end_task` calls it with autocast off, before `tasks_done` grows, and puts back the saved
-        state if it raises. The batches are as the loader yields them.
+        `end_task` calls it before `tasks_done` grows, and puts back the saved state if it raises.
+        Autocast is off, except within `run_model`. The batches are as the loader yields them.
         """
 
     # What a method may call. These see the module inside any wrapper, as every extra pass should.
 
     def run_model(self, batch: Batch) -> Any:
         """The model's output on `batch`, through the user's `forward`."""
-        return self.bound_model.run(batch)
+        return self.bound_model.call(self.bound_model.forward, copied(batch))
 
     def scored_outputs(self, batch: Batch) -> Tensor:
         """The same as floats [B, ...], with NaN for masked logits and for ignored positions."""
@@ -237,14 +258,18 @@ class Strategy(Resumable):
         return self.bound_model.loss_of(output, batch)
 
     def extra_pass(self) -> contextlib.AbstractContextManager[None]:
-        """A context in which the model runs in eval mode, and none of its buffers moves."""
+        """A context in which the model runs in eval mode, and keeps its buffers and attributes."""
         return self.bound_model.extra_pass()
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         """A built-in method's `remember_task`. It changes nothing until it can no longer fail."""
 
     def _protected_parameters(self) -> dict[str, Tensor]:
-        """`named_parameters`, for a method that keeps an importance for each."""
+        """For a method that keeps an importance for each weight. A complex one is two."""
+        return {name: as_real(value) for name, value in self._unadapted_parameters().items()}
+
+    def _unadapted_parameters(self) -> dict[str, Tensor]:
+        """`named_parameters`, unless an adapter has changed what they compute."""
         if self._adapters is not None:
             self._adapters.require_unchanged(self.bound_model.module, type(self).__name__)
         return self.named_parameters()
@@ -265,6 +290,7 @@ class Strategy(Resumable):
 
     def _optimize(self, loss_of: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> Tensor:
         bound, parameters = self.bound_model, list(self.bound_model.module.parameters())
+        losses: list[Tensor] = []
 
         def clear() -> None:
             optimizer.zero_grad()
@@ -282,29 +308,34 @@ class Strategy(Resumable):
                 loss.backward()
             if not self._is_accumulating:
                 self.before_step()
-            return loss.detach()
+                self._optimizer_check.check(bound.module, parameters, optimizer)
+                bound.is_repeating = True
+            losses.append(loss.detach())
+            return losses[-1]
 
         try:
             bound.step_follows_gradient = follows_gradient(optimizer, parameters)
-            loss = evaluate()
+            bound.optimizer_searches = searches(optimizer)
+            if not bound.optimizer_searches or hasattr(optimizer, "gradient_state"):
+                evaluate()
             if self._is_accumulating:
-                return loss
-            self._optimizer_check.check(bound.module, parameters, optimizer)
-            bound.is_repeating = True
+                return losses[0]
             step_with(optimizer, evaluate)
         finally:
-            bound.is_repeating = bound.step_follows_gradient = False
+            bound.is_repeating = bound.step_follows_gradient = bound.optimizer_searches = False
         self.after_step()
-        return loss
+        return losses[0]
 
     def _batch_loss(self, batch: Batch) -> Tensor:
         bound = self.bound_model
-        if may_be_sharded():
+        bound.note_precision(is_training=True)
+        output = bound.forward(bound.model, batch)
+        if may_be_sharded() and bound.takes_model_loss(batch) and field_of(output, "loss") is None:
             with self._collective():
                 bound.loss_for(batch)  # Its probe may be due on some ranks alone.
-        loss = bound.loss_of(bound.forward(bound.model, batch), batch)
-        if not self._has_seen_targets:
+        loss = bound.loss_of(output, batch)
+        if not self._has_seen_targets and not bound.takes_model_loss(batch):
             self._has_seen_targets = True
-            if warning := bound.loss_for(batch).warning_for(batch):
+            if warning := bound.loss.warning_for(batch):
                 bound.warn_once("loss", warning)
         return loss

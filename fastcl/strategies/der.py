@@ -38,6 +38,8 @@ class DERPlusPlus(Strategy):
         0.0
     """
 
+    _penalty_reads_batch = True
+
     def __init__(
         self,
         model: nn.Module,

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn.functional import normalize, pad
 
 from fastcl._checks import check_choice, checked_count, checked_non_negative
 from fastcl._devices import sent
-from fastcl._model.batches import Batch, Samples
+from fastcl._model.batches import Batch, Samples, copied
 from fastcl._model.chunks import in_chunks, join_neighbours
 from fastcl._model.gradients import FlatLayout
 from fastcl._model.layer_inputs import embed, layers_named
@@ -114,6 +114,8 @@ class EmbeddingRegularization(EpisodicStrategy):
         if layer is not None:
             layers_named(self.bound_model.module, layer)
         self.layer, self.sampling, self.two_step = layer, sampling, two_step
+        self.bound_model.replays_loss = False
+        self.bound_model.penalty_reads_batch |= sampling == "reference"
         self.strength = checked_non_negative("strength", strength)
         self.sample_size = checked_count("sample_size", sample_size)
         self._targets: list[_Targets] = []
@@ -134,7 +136,7 @@ class EmbeddingRegularization(EpisodicStrategy):
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
         if not self.two_step:
             return super().step(batch, optimizer)
-        loss = self._optimize(lambda: self._batch_loss(batch), optimizer)
+        loss = self._optimize(lambda: self._batch_loss(copied(batch)), optimizer)
         if not self._memories or not self.strength:
             return loss
         penalty = self.penalty(batch)
@@ -164,7 +166,8 @@ class EmbeddingRegularization(EpisodicStrategy):
             total = total + (distances * step.repeats).sum() / self.sample_size
             step.distances = distances.detach()
         if self.sampling == "reference":
-            step.batch_directions.append(self._reference_directions([self.bound_model.cut(batch)]))
+            samples = self.bound_model.cut(batch, type(self).__name__)
+            step.batch_directions.append(self._reference_directions([samples]))
         if self.bound_model.ranks.size == 1:  # Several ranks wait for before_step.
             self._reweight(step)
         return self.strength * as_penalty(total, self.bound_model)
@@ -265,6 +268,9 @@ class EmbeddingRegularization(EpisodicStrategy):
                 value = value.where(sent(mask, value.device)[..., None] != 0, 0)
             pooled.append(value.reshape(len(value), -1, value.shape[-1]).mean(1))
         return normalize(torch.cat(pooled)) if pooled else torch.zeros(0, 0, device=bound.device)
+
+    def _items_in(self, loader: Iterable[Batch]) -> Iterator[Samples]:
+        return self.bound_model.cut_each(loader, type(self).__name__)
 
     def _add_memory(self, memory: TaskMemory) -> None:
         embeddings = self.bound_model.ranks.together(lambda: self._first_embeddings(memory))

@@ -1,17 +1,18 @@
 """The base of strategies that keep samples of past tasks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from fastcl._checks import checked_callable, checked_count, checked_index
-from fastcl._model.batches import Batch, Collate, Samples
+from fastcl._model.batches import Batch, Collate, Samples, batches_of
 from fastcl._model.chunks import join_neighbours
 from fastcl._model.parameters import dtype_of
-from fastcl.strategies._memory.draw import Draw, warn_if_scattered
+from fastcl._model.passes import Mode
+from fastcl.strategies._memory.draw import Draw, total_size, warn_if_scattered
 from fastcl.strategies._memory.packing import FLOATS_BY_NAME, dtype_names
 from fastcl.strategies._memory.pieces import ChunkSize, measured
 from fastcl.strategies._memory.task import TaskMemory, distinct_positions
@@ -29,7 +30,8 @@ class MemoryOptions(Options, total=False):
 class EpisodicStrategy(Strategy):
     """The base of methods that keep a uniform sample of each task, where its loader had it.
 
-    `end_task` fills the memory, `state_dict` saves it, and `draw` reads it.
+    `end_task` fills the memory, `state_dict` saves it, and `draw` reads it. Where samples are not
+    sure to stand alone, it keeps whole batches, and each counts for as many as it has targets.
 
     Args:
         model: The network to protect.
@@ -59,6 +61,7 @@ class EpisodicStrategy(Strategy):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(model, **options)
+        self.bound_model.replays_loss = True
         self.memory_size = checked_count("memory_size", memory_size)
         self._chunk_size = ChunkSize(chunk_size)
         self._given_collate = checked_callable("collate", collate)
@@ -111,7 +114,7 @@ class EpisodicStrategy(Strategy):
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         sizes: list[int] = []
-        batches = measured(self.bound_model.cut_each(loader), sizes)
+        batches = measured(self._items_in(loader), sizes)
         memory = TaskMemory.sample(batches, self.memory_size, generator, self.bound_model.ranks)
         before, self._chunk_size = self._chunk_size, self._chunk_size.after_task(sizes)
         try:  # A bad collate fails here, before anything is kept.
@@ -121,9 +124,17 @@ class EpisodicStrategy(Strategy):
         except BaseException:
             self._chunk_size = before
             raise
-        self._counts.append(memory.size)
+        self._counts.append(memory.sample_count)
         if (dtype := dtype_of(self.bound_model.module)) is not None:
             self._dtypes.add(dtype)
+
+    def _items_in(self, loader: Iterable[Batch]) -> Iterator[Samples]:
+        for batch in batches_of(loader):
+            yield from self.bound_model.items_in(batch, self._collate)
+
+    def _memory_mode(self) -> Mode:
+        """For gradients on the memory. Nothing shows that a whole batch has a loss in eval mode."""
+        return "own" if any(memory.has_whole_batches for memory in self._memories) else "eval"
 
     def _add_memory(self, memory: TaskMemory) -> None:
         self._set_memories([*self._memories, memory])
@@ -139,7 +150,9 @@ class EpisodicStrategy(Strategy):
         return self.chunk_size
 
     def _draw_from(self, memories: list[TaskMemory], count: int) -> Draw:
-        positions = distinct_positions(sum(m.size for m in memories), count, self._generator)
+        items, samples = sum(m.size for m in memories), sum(m.sample_count for m in memories)
+        wanted = -(-count * items // max(samples, 1))  # Every item has the same chance.
+        positions = distinct_positions(items, wanted, self._generator)
         parts, start = [], 0
         for memory in memories:
             here = positions - start
@@ -147,7 +160,8 @@ class EpisodicStrategy(Strategy):
             parts += memory.take(memory.locate(here)[1])
             start += memory.size
         chunks = self._in_chunks(join_neighbours(parts) if len(memories) > 1 else parts)
-        return Draw(self.bound_model, chunks, len(positions), self._dtypes)
+        size = len(positions) if items == samples else total_size(chunks, self.bound_model.ranks)
+        return Draw(self.bound_model, chunks, size, self._dtypes)
 
     def _placed(self, samples: Samples) -> Samples:
         return self.bound_model.place_samples(samples, self._dtypes)

@@ -78,6 +78,7 @@ class EWC(Strategy):
             strength if strength == "auto" else checked_non_negative("strength", strength)
         )
         self.fisher = fisher
+        self.bound_model.replays_loss = fisher == "empirical"
         self.batch_format = BatchFormat(likelihood=likelihood)
         self.decay = None if decay is None else checked_non_negative("decay", decay)
         if self.decay is not None and self.decay > 1:
@@ -106,7 +107,7 @@ class EWC(Strategy):
 
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
         old = list(self._quadratic.terms(self._protected_parameters()))  # Any refusal comes early.
-        importance, parameters = self._fisher(loader, generator), self.named_parameters()
+        importance, parameters = self._fisher(loader, generator), self._protected_parameters()
         if self.strength == "auto":
             _normalise(importance, self.bound_model.shards)
         anchor = {name: copy_of(parameters[name]) for name in importance}
@@ -127,8 +128,9 @@ class EWC(Strategy):
         self._quadratic, self._constant = QuadraticPenalty.of(importance, anchor, shards), constant
 
     def _fisher(self, loader: Iterable[Batch], generator: torch.Generator) -> ByName:
-        ranks, batches = self.bound_model.ranks, self.bound_model.cut_each(loader)
-        length = _length_of(loader)
+        ranks, batches = self.bound_model.ranks, self.bound_model.cut_each(loader, "EWC")
+        sizes: list[int] = []
+        batches, length = measured(batches, sizes), _length_of(loader)
         if self.max_samples:
             chunks = self._sampled(batches, self.max_samples, generator)
             batches, length = iter(chunks), len(chunks)
@@ -142,7 +144,12 @@ class EWC(Strategy):
                 )
             )
         count = sum(ranks.gather(rank_count))
-        require_samples(count)
+        require_samples(sum(ranks.gather(len(sizes))))
+        if not count:
+            raise ValueError(
+                "EWC needs each sample's loss alone, and none has one: all labels are ignored, or "
+                "the loss is contrastive. For such a loss use Replay, GEM, SI or LwF"
+            )
         for name, total in totals.items():
             if not self.bound_model.replicas.add_up(total).div_(count).isfinite().all():
                 raise ValueError(
@@ -169,7 +176,9 @@ class EWC(Strategy):
             few = [first_two(samples.batch)] if loss.may_span_vocabulary else []
             for batch in [*few, samples.batch]:
                 with torch.no_grad(), self.bound_model.extra_pass():
-                    output = checked_outputs(self.run_model(batch), f'fisher="{self.fisher}"')
+                    output = checked_outputs(
+                        self.bound_model.run(batch), f'EWC with fisher="{self.fisher}"'
+                    )
                 if likelihood := self.bound_model.likelihood(output, batch, "EWC"):
                     estimate = self._estimate_for(output, loss)
                     objectives = partial(model_labels, estimate, likelihood, loss, generator)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._checks import count_or_none
-from fastcl._model.batches import Samples
+from fastcl._model.batches import Samples, copied
 from fastcl._model.gradients import FlatLayout
+from fastcl._model.passes import start_run
 from fastcl.strategies._memory.draw import Draw
 from fastcl.strategies._memory.task import TaskMemory
 from fastcl.strategies._perceptron import Layer, fill_rows, layers_behind
@@ -70,11 +71,12 @@ class GEM(EpisodicStrategy):
     def before_step(self) -> None:
         super().before_step()
         if self._memories:
-            self._projector.project(self.bound_model, len(self._memories), self._fill)
+            count, mode = len(self._memories), self._memory_mode()
+            self._projector.project(self.bound_model, count, self._fill, mode)
 
     def after_step(self) -> None:
         super().after_step()
-        self._projector.project_step(self.bound_model.shards)
+        self._projector.project_step(self.bound_model.shards, self._generator)
 
     def _pass_size(self) -> int:
         """A perceptron's activations are small beside the gradients that GEM holds."""
@@ -105,12 +107,19 @@ class GEM(EpisodicStrategy):
         if is_limited or not self.bound_model.loss.is_default:
             return False
         first = self._in_chunks(self._memories[0].groups)[:1]
-        return _are_alike(first) and self._layers(layout, first[0])[2] is not None
+        if not _are_alike(first):
+            return False
+        trial = Samples(copied(first[0].batch), first[0].dims, first[0].size)
+        trial = self._placed(trial)
+        before = trial.batch[0].clone()
+        is_chain = self._layers(layout, trial)[2] is not None
+        # Its passes get no copy of the memory, so it must leave its input alone.
+        return is_chain and torch.equal(trial.batch[0], before)
 
     def _all_of(self, memory: TaskMemory) -> Draw:
         if memory not in self._whole:
             self._whole[memory] = Draw(
-                self.bound_model, self._in_chunks(memory.groups), memory.size, self._dtypes
+                self.bound_model, self._in_chunks(memory.groups), memory.sample_count, self._dtypes
             )
         return self._whole[memory]
 
@@ -136,7 +145,8 @@ class GEM(EpisodicStrategy):
     ) -> tuple[Any, Tensor, list[Layer] | None]:
         """With the logits and the labels."""
         batch = self._placed(samples).batch
-        logits = self.bound_model.run(batch)
+        start_run()
+        logits = self.bound_model.call(self.bound_model.forward, batch)
         return logits, batch[-1], layers_behind(logits, batch[0], layout)
 
     def _join(self, tasks: range, chunks: list[Samples]) -> Samples:

@@ -1,5 +1,7 @@
 """Replay of a language model's own texts, against its own earlier predictions."""
 
+import contextlib
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
@@ -9,12 +11,14 @@ from torch.nn.functional import pad
 
 from fastcl._checks import checked_count, checked_non_negative, count_or_none
 from fastcl._devices import seeded, sent
-from fastcl._model.batches import IGNORED_LABEL, LABELS, Batch, leaves
+from fastcl._model.adapters import Adapters
+from fastcl._model.batches import IGNORED_LABEL, LABELS, Batch, leaves, map_leaves
 from fastcl._model.chunks import even_slices
 from fastcl._model.outputs import logits_of
+from fastcl._model.parameters import Watched
 from fastcl._model.passes import outside_inference_mode, trial_pass
 from fastcl._precision import widened
-from fastcl.strategies._generation import Prompt, Writer, padded
+from fastcl.strategies._generation import Prompt, Writer, Written, padded, progress_bar
 from fastcl.strategies._memory.draw import as_penalty
 from fastcl.strategies._memory.pieces import piecewise
 from fastcl.strategies._stepping import OncePerStep
@@ -23,6 +27,7 @@ from fastcl.strategies.base import Options, Strategy
 _LIKELIEST = 256  # tokens whose probabilities are kept, at each position
 _MOST_DRAWN = 32
 _NOTED_AT_ONCE = 4
+_OPENING_SHARE = 0.25  # of a chat's weight; chosen with bench/results/chat.py, on validation data
 
 
 class _Text(NamedTuple):
@@ -30,6 +35,15 @@ class _Text(NamedTuple):
     tokens: Tensor  # [T]
     likeliest: Tensor  # [T, K]: candidates for the token after each
     log_probs: Tensor  # [T, K + 1]: theirs, and that of all the others together
+    answer_start: int = 0  # in a chat, the index of the answer's first token
+
+    def weights(self) -> Tensor:
+        """An answer's first token settles what kind of answer it is, and so counts for more."""
+        weights = torch.ones(len(self.tokens), device="cpu")
+        if self.answer_start:
+            weights *= 1 - _OPENING_SHARE
+            weights[self.answer_start - 1] += _OPENING_SHARE * len(self.tokens)
+        return weights
 
 
 class GeneratedReplay(Strategy):
@@ -37,17 +51,21 @@ class GeneratedReplay(Strategy):
 
     It samples texts from the model as it is, and notes what the model predicts on them. The penalty
     is `strength` times the mean KL divergence from those predictions, over the tokens of a draw.
-    `end_task` samples anew, and does not read its loader. No weight is copied.
+    It samples when a task's first penalty needs it. `end_task` only discards the texts, and does
+    not read its loader. No weight is copied.
 
     Args:
         model: A causal or sequence-to-sequence model of Hugging Face, with or without an adapter.
         strength: Weight of the penalty.
-        memory_size: Texts that are sampled.
+        memory_size: Texts that are sampled. There is at least one for each of the `prompts`.
         sample_size: Texts drawn per optimizer step, over all ranks. By default they have about as
             many tokens as the batch, and are at most 32 on each rank.
-        max_length: The most tokens that are sampled for a text, after its prompt.
-        prompts: What the texts start from, in turn: strings, lists of token ids, or chats.
+        max_length: The most tokens that are sampled for a text, after its prompt. By default they
+            are 128 for a chat model, so that its answers can end, and else 32.
+        prompts: What the texts start from, in turn: strings, lists of token ids, or chats. By
+            default a chat model answers a broad set of questions.
         tokenizer: By default the one saved with the model. Its chat template is used if it has one.
+        progress: Shows a progress bar once sampling has taken two seconds.
         options: The keywords of `Strategy`, such as `seed`.
 
     Example:
@@ -65,20 +83,23 @@ class GeneratedReplay(Strategy):
         strength: float = 2.0,
         memory_size: int = 128,
         sample_size: int | None = None,
-        max_length: int = 32,
+        max_length: int | None = None,
         *,
         prompts: Sequence[Prompt] | None = None,
         tokenizer: Any = None,
+        progress: bool = True,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(model, **options)
         self.strength = checked_non_negative("strength", strength)
         self.memory_size = checked_count("memory_size", memory_size)
         self.sample_size = count_or_none("sample_size", sample_size)
-        self.max_length = checked_count("max_length", max_length)
+        self.max_length = count_or_none("max_length", max_length)
         if prompts is not None and (isinstance(prompts, str) or not len(prompts)):
             raise ValueError(f"prompts must be a list with at least one prompt, got {prompts!r}")
         self._prompts, self._tokenizer = None if prompts is None else list(prompts), tokenizer
+        self.progress = progress
+        self._tokenizer = self._writer().tokenizer  # Any refusal comes now.
         self._drawn: OncePerStep[list[_Text]] = OncePerStep()
         with self.bound_model.collective():
             self._consolidate((), self._generator)
@@ -87,8 +108,18 @@ class GeneratedReplay(Strategy):
     def is_protecting(self) -> bool:
         return True
 
+    def sample(self) -> None:
+        """Samples now, so that the model is protected as it is now. Collective."""
+        self.bound_model.note_precision(is_training=False)
+        with self._collective():
+            self._sample()
+
     def batches(self, batch_size: int = 8) -> list[dict[str, Tensor]]:
         """The texts with their labels, on the CPU, as general data for another strategy."""
+        if not self._texts:
+            self.bound_model.note_precision(is_training=False)
+            with self._collective():
+                self._catch_up()
         batches = []
         for part in even_slices(len(self._texts), checked_count("batch_size", batch_size)):
             batch, is_real = _inputs_of(texts := self._texts[part])
@@ -103,13 +134,17 @@ class GeneratedReplay(Strategy):
         zero, bound = super().penalty(batch), self.bound_model
         if not self.strength:
             return zero
-        longest = max(len(text.source) + len(text.tokens) for text in self._texts)
-        tokens = (leaf.numel() for _, leaf in leaves(batch) if isinstance(leaf, Tensor))
-        fitting = max(1, max(tokens, default=0) // longest)
-        count = self.sample_size or min(fitting, _MOST_DRAWN) * bound.ranks.size
+        if not self._texts:
+            self._catch_up()
+        lengths = [len(text.source) + len(text.tokens) for text in self._texts]
+        sizes = (leaf.numel() for _, leaf in leaves(batch) if isinstance(leaf, Tensor))
+        tokens = max(sizes, default=0)
+        usual = max(1, round(tokens * len(lengths) / sum(lengths)))
+        count = self.sample_size or min(usual, _MOST_DRAWN) * bound.ranks.size
         drawn = self._drawn.get(bound, lambda: self._draw(count))
         here = drawn[bound.ranks.rank :: bound.ranks.size]
-        parts = [here[part] for part in even_slices(len(here), fitting)]
+        longest = max((len(text.source) + len(text.tokens) for text in here), default=1)
+        parts = [here[part] for part in even_slices(len(here), max(1, tokens // longest))]
         with bound.extra_pass():
             sums = piecewise(lambda i: self._divergence(parts[i]), len(parts), bound.module)
             total = sum(sums, zero)
@@ -127,49 +162,94 @@ class GeneratedReplay(Strategy):
         logits = self._logits_on(texts)
         likeliest = sent(torch.cat([text.likeliest for text in texts]), logits.device)
         then = sent(torch.cat([text.log_probs for text in texts]), logits.device)
-        return (then.exp() * (then - _log_probs_of(logits, likeliest.long()))).sum()
+        weights = sent(torch.cat([text.weights() for text in texts]), logits.device)
+        divergences = (then.exp() * (then - _log_probs_of(logits, likeliest.long()))).sum(1)
+        return (divergences * weights).sum()
 
     def _logits_on(self, texts: list[_Text]) -> Tensor:
         """One row for each token. Any virtual tokens come before them."""
         inputs, is_real = _inputs_of(texts)
         placed = {name: sent(ids, self.bound_model.device) for name, ids in inputs.items()}
-        logits = logits_of(self.bound_model.module(**placed, use_cache=False))
+        logits = logits_of(self.bound_model.run(placed, _without_cache))
         rows = pad(is_real, (logits.shape[1] - is_real.shape[1], 0)).flatten().nonzero()[:, 0]
         return widened(logits.flatten(0, 1).index_select(0, sent(rows, logits.device)))
 
-    @outside_inference_mode()
     def _consolidate(self, loader: Iterable[Batch], generator: torch.Generator) -> None:
-        module, device = self.bound_model.module, self.bound_model.device
-        writer = Writer(module, self._tokenizer, self.max_length)
-        self._tokenizer = writer.tokenizer
-        # Ranks share this generator, so they hold the same texts.
-        seed = int(torch.randint(2**62, (), generator=self._generator, device="cpu"))
-        with trial_pass(module):
-            with seeded(device, seed):
-                pairs = writer.write(self.memory_size, self._prompts)
-            texts = []
-            for part in even_slices(len(pairs), _NOTED_AT_ONCE):
-                texts += self._with_predictions(pairs[part])
-        self._texts = texts
+        """The next task may never come, so its texts can wait."""
+        self._watched = {name: Watched(value) for name, value in self.named_parameters().items()}
+        self._texts: list[_Text] = []
         self._drawn.clear()
 
-    def _with_predictions(self, pairs: list[tuple[list[int], list[int]]]) -> list[_Text]:
+    def _catch_up(self) -> None:
+        """Samples from the model as the last task left it, with the adapters that acted then."""
+        module, adapters = self.bound_model.module, self._adapters
+        changes = [name for name, weight in self._watched.items() if weight.has_changed()]
+        try:
+            if adapters is not None and any(adapters.merged_since(module)):
+                adapters = Adapters(module, [])  # The weights now hold their effect.
+        except ValueError:
+            changes, adapters = ["an adapter", *changes], None
+        if changes:
+            message = (
+                f"{changes[0]} has changed before GeneratedReplay sampled, so it protects the "
+                "model as it is now; call strategy.sample() at the moment that you want to keep"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        with adapters.acting(module) if adapters else contextlib.nullcontext():
+            self._sample()
+
+    @outside_inference_mode()
+    def _sample(self) -> None:
+        bound, writer, texts = self.bound_model, self._writer(), []
+        # Ranks share this generator, so they hold the same texts.
+        seed = int(torch.randint(2**62, (), generator=self._generator, device="cpu"))
+        with trial_pass(bound.module):
+            with seeded(bound.device, seed):
+                written = bound.run(None, lambda *_: writer.write(self.memory_size))
+            with progress_bar("Noting predictions", len(written), self._shows_progress) as bar:
+                for part in even_slices(len(written), _NOTED_AT_ONCE):
+                    texts += self._with_predictions(written[part])
+                    bar.update(len(written[part]))
+        self._texts, self._watched = texts, {}
+        self._drawn.clear()
+
+    def _writer(self) -> Writer:
+        module = self.bound_model.module
+        return Writer(module, self._tokenizer, self.max_length, self._prompts, self._shows_progress)
+
+    @property
+    def _shows_progress(self) -> bool:
+        return self.progress and not self.bound_model.ranks.rank
+
+    def _with_predictions(self, written: list[Written]) -> list[_Text]:
         none = torch.zeros(0, device="cpu")
-        bare = [_Text(padded([a])[0][0], padded([b])[0][0], none, none) for a, b in pairs]
+        bare = [_Text(padded([a])[0][0], padded([b])[0][0], none, none, at) for a, b, at in written]
         logits = self._logits_on(bare)
         likeliest = logits.topk(min(_LIKELIEST, logits.shape[1])).indices
         notes = likeliest.int().cpu(), _log_probs_of(logits, likeliest).cpu()
         if not notes[1].isfinite().all():
             raise ValueError("the model's predictions are not finite; check its weights")
         by_text = (values.split([len(text.tokens) for text in bare]) for values in notes)
-        return [_Text(*text[:2], *own) for text, *own in zip(bare, *by_text, strict=True)]
+        return [
+            text._replace(likeliest=tokens, log_probs=values)
+            for text, tokens, values in zip(bare, *by_text, strict=True)
+        ]
 
     def _state(self) -> dict[str, Any]:
         return {"texts": [text._asdict() for text in self._texts]}
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
-        self._texts = [_Text(**{k: v.cpu() for k, v in text.items()}) for text in state["texts"]]
+        self._texts = [_Text(**map_leaves(_on_cpu, text)) for text in state["texts"]]
+        self._watched = {}  # The model's weights may be loaded before or after.
         self._drawn.clear()
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _without_cache(model: nn.Module, inputs: Batch) -> Any:
+    return model(**inputs, use_cache=False)
 
 
 def _inputs_of(texts: list[_Text]) -> tuple[dict[str, Tensor], Tensor]:

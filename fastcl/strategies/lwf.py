@@ -15,7 +15,7 @@ from fastcl._checks import (
 )
 from fastcl._model.adapters import Adapters
 from fastcl._model.batch_format import BatchFormat
-from fastcl._model.batches import Batch, Samples, batches_of, require_samples
+from fastcl._model.batches import Batch, batches_of, require_samples
 from fastcl._model.losses import CrossEntropy
 from fastcl._model.outputs import (
     BERNOULLI,
@@ -63,7 +63,7 @@ class LwF(Strategy):
         True
     """
 
-    is_penalty_over_batch = True
+    is_penalty_over_batch = _penalty_reads_batch = True
 
     def __init__(
         self,
@@ -130,17 +130,18 @@ class LwF(Strategy):
     def _logits(self, batch: Batch) -> Tensor:
         if self._old_outputs is None:
             return checked_outputs(self.bound_model.run(batch), "LwF")
-        logits = self._old_outputs(self.bound_model.module, batch, max(self.tasks_done, 1))
+        old_outputs, tasks = self._old_outputs, max(self.tasks_done, 1)
+        logits = self.bound_model.run(batch, lambda model, copy: old_outputs(model, copy, tasks))
         return checked_outputs(logits, "LwF")
 
     def _counted(self, likelihood: Likelihood, logits: Tensor, batch: Batch) -> Tensor | None:
         """[..., 1]: the positions at which the loss uses any output, be it old or new."""
         output, positions = logits, likelihood.rows(logits).shape[:-1]
         if self._old_outputs is not None:
-            if positions == (Samples.of(batch).size,):
+            if positions == (self.bound_model.size_of(batch),):
                 return None  # Whole samples are no padding, and not worth a pass to find.
             with torch.no_grad():
-                output = logits_of(self.run_model(batch))
+                output = logits_of(self.bound_model.run(batch))
         if not isinstance(output, Tensor) or output.ndim != logits.ndim:
             return None
         counted = self.bound_model.loss_for(batch).counted(likelihood, output, batch)
@@ -149,7 +150,7 @@ class LwF(Strategy):
 
     @torch.no_grad()
     def _likelihood_on(self, batch: Batch) -> Likelihood | None:
-        output = logits_of(self.run_model(batch))
+        output = logits_of(self.bound_model.run(batch))
         if self._old_outputs is None or (isinstance(output, Tensor) and output.ndim):
             return self.bound_model.likelihood(checked_outputs(output, "LwF"), batch, "LwF")
         # The loss reads something else than logits, so only the targets can tell.

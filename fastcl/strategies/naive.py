@@ -19,3 +19,5 @@ class Naive(Strategy):
         >>> strategy.tasks_done
         1
     """
+
+    _needs_ranks = False

@@ -32,6 +32,8 @@ class OnlineReplay(Strategy):
         (5, 8)
     """
 
+    _penalty_reads_batch = True
+
     def __init__(
         self,
         model: nn.Module,

@@ -13,6 +13,7 @@ from fastcl._model.batches import Batch
 from fastcl._model.gradients import require_gradients
 from fastcl._model.parameters import ByName, cloned, copy_of, following
 from fastcl._model.passes import outside_inference_mode
+from fastcl._precision import as_real
 from fastcl.ops._pull import Term, pull
 from fastcl.strategies._quadratic import QuadraticPenalty
 from fastcl.strategies.base import Options, Strategy
@@ -75,24 +76,25 @@ class SI(Strategy):
     @torch.no_grad()
     def before_step(self) -> None:
         super().before_step()
-        parameters = self._protected_parameters()
+        parameters = self._unadapted_parameters()
+        weights = {name: as_real(parameter) for name, parameter in parameters.items()}
         require_gradients(parameters.values())
-        penalised = list(self._quadratic.terms(parameters)) if self.strength else []
+        penalised = list(self._quadratic.terms(weights)) if self.strength else []
         if not self.bound_model.is_repeating:
             self.after_step()  # in case the loop left it out
             self._open(parameters)
         terms = []
-        for _, parameter, importance, anchor in penalised:
-            if not parameter.requires_grad:
+        for name, values, importance, anchor in penalised:
+            if not (parameter := parameters[name]).requires_grad:
                 continue
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            grad = parameter.grad
+            grad = as_real(parameter.grad)
             if grad.is_sparse:
-                force = (parameter - anchor).mul_(importance).to(parameter.dtype)
+                force = (values - anchor).mul_(importance).to(parameter.dtype)
                 grad.add_(force.to_sparse(grad.sparse_dim()), alpha=2 * self.strength)
             else:
-                terms.append(Term(parameter, anchor, importance, grad, grad))
+                terms.append(Term(values, anchor, importance, grad, grad))
         if terms:
             pull(terms, terms[0].anchor.new_zeros(()), 2 * self.strength)
 
@@ -100,11 +102,11 @@ class SI(Strategy):
         moving, grads = {}, []
         for name, parameter in parameters.items():
             if parameter.requires_grad and parameter.grad is not None:
-                start = self._start.get(name)
-                start = copy_of(parameter) if start is None else start
-                self._start[name] = following(name, start, parameter, from_current=True)
-                moving[name] = parameter
-                grads.append(parameter.grad.to_dense())
+                start, values = self._start.get(name), as_real(parameter)
+                start = copy_of(values) if start is None else start
+                self._start[name] = following(name, start, values, from_current=True)
+                moving[name] = values
+                grads.append(as_real(parameter.grad.to_dense()))
         before = copies([*moving.values()])
         self._open_step = [*zip(moving, moving.values(), copies(grads), before, strict=True)]
 

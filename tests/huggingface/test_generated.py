@@ -118,8 +118,9 @@ def test_it_leaves_the_model_and_the_global_generator():
     assert model.generation_config.top_k == 1
 
 
-def test_a_draw_has_no_more_tokens_than_the_batch():
+def test_a_pass_has_no_more_tokens_than_the_batch():
     strategy, sizes = Small(make_model("llama")), []
+    strategy.sample()
     strategy.model.lm_head.register_forward_hook(lambda *call: sizes.append(len(call[2])))
     for tokens in (1, 21, 34):  # The longest text has 7.
         strategy.penalty({"input_ids": torch.ones(1, tokens)})
@@ -149,11 +150,14 @@ def test_a_chat_model_is_sampled_through_the_template_that_it_was_saved_with(tmp
     read = []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
     texts = words_of(Small(model), tokenizer)
-    questions, chats = next(own for own in read if own.shape[1] > 1), texts[::2]
+    questions, chats = (
+        next(own for own in read if own.shape[1] > 1),
+        [t for i, t in enumerate(texts) if i % 4 < 3],
+    )
     assert {tuple(row[-2:]) for row in questions.tolist()} == {(2, 5)}  # </s> assistant
     assert all(text[0] == "user" and "</s> assistant" in " ".join(text) for text in chats)
     assert len({text[1] for text in chats}) > 2  # The model wrote the questions too.
-    assert max(map(len, texts[1::2])) <= 6  # The other answers stand alone.
+    assert max(map(len, texts[3::4])) <= 6  # The other answers stand alone.
     for prompt in ("a", [{"role": "user", "content": "a"}]):
         (text,) = words_of(Small(model, memory_size=1, prompts=[prompt]), tokenizer)
         assert text[:4] == ["user", "a", "</s>", "assistant"]

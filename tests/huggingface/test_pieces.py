@@ -43,6 +43,8 @@ def taught(method, model):
     for batch in batches(40):
         strategy.step(batch, torch.optim.SGD(model.parameters(), 0.01))
     strategy.end_task(batches(40))
+    if method is GENERATED:
+        strategy.sample()
     return strategy
 
 

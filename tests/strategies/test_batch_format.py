@@ -67,7 +67,7 @@ def test_a_declared_shift_serves_a_model_that_cannot_show_it():
 
 def cut_with_a_fixed_size():
     model = nn.Sequential(nn.Flatten(0), nn.Linear(12, 8), nn.Unflatten(0, (4, 2)))
-    Replay(model).end_task([(torch.randn(12), torch.arange(4) % 2)])
+    EWC(model).end_task([(torch.randn(12), torch.arange(4) % 2)])
 
 
 def loss_without_labels():

@@ -56,14 +56,24 @@ def test_the_teacher_is_not_pruned_with_its_student():
 
 
 @BY_NAME
-def test_a_parameter_that_was_replaced_is_named(name):
+def test_a_parameter_that_was_replaced_is_refused(name):
     strategy = METHODS[name](make_model())
     parametrizations.weight_norm(learn(strategy, [make_task(0)])[0])
-    with pytest.warns(RuntimeWarning, match=r"0\.weight is gone, and nothing protects the new 0\."):
-        strategy.penalty(make_task(1)[0])
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"original0 has replaced 0\.weight, and has no prot"):
+            strategy.penalty(make_task(1)[0])
 
 
-def test_an_adapter_is_held_by_lwf_and_named_by_ewc():
+def test_a_new_head_may_take_the_place_of_an_old_one():
+    ewc = METHODS["ewc exact"](model := make_model())
+    learn(ewc, [make_task(0)])
+    del model[2]
+    model.add_module("head", nn.Linear(16, 4))
+    with pytest.warns(RuntimeWarning, match=r"2\.bias is gone, and nothing protects the new head"):
+        ewc.penalty(make_task(1)[0])
+
+
+def test_an_adapter_is_held_by_lwf_and_refused_by_ewc():
     model, batch = make_model(), make_task(1)[0]
     lwf, ewc = METHODS["lwf"](model), METHODS["ewc exact"](model)
     for strategy in (lwf, ewc):
@@ -72,7 +82,7 @@ def test_an_adapter_is_held_by_lwf_and_named_by_ewc():
     assert lwf.penalty(batch) == 0
     model[0].extra.data += 1
     assert lwf.penalty(batch) > 1e-3
-    with pytest.warns(RuntimeWarning, match=r"0\.extra adapts a protected layer"):
+    with pytest.raises(ValueError, match=r"0\.extra adapts a protected layer"):
         ewc.penalty(batch)
 
 

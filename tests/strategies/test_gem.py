@@ -155,6 +155,7 @@ def test_memory_pass_is_in_eval_mode_and_leaves_no_trace():
     memory_loss = cross_entropy(model.eval()(x), y)
     model.train()[0].eval()
     buffers = copy.deepcopy(list(model.buffers()))
+    gem.penalty((x, y))  # So it knows that training is in float32.
     gem.before_step = torch.autocast("cpu", torch.bfloat16)(gem.before_step)
     assert_projects_onto(gem, memory_loss)
     assert [module.training for module in model] == [False, True, True, True]

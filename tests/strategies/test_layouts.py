@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from fastcl.data import collate_sequences
-from fastcl.strategies import EWC, GEM, OnlineReplay, Replay
+from fastcl.strategies import EWC, GEM, Replay
 
 
 class Tagger(nn.Module):
@@ -125,7 +125,6 @@ class Graph(nn.Linear):
         return super().forward(pooled)
 
 
-@pytest.mark.parametrize("method", [Replay, EWC, OnlineReplay])
 @pytest.mark.parametrize(
     ("model", "inputs"),
     [
@@ -133,10 +132,13 @@ class Graph(nn.Linear):
         (Graph(2, 4), (torch.rand(9, 2), torch.arange(9) // 2.5)),
     ],
 )
-def test_flattened_samples_are_refused(method, model, inputs):
+def test_flattened_samples_stay_in_their_batch(model, inputs):
     batch = inputs[0], inputs[1].long(), torch.arange(4)
-    with pytest.raises(ValueError, match=r"cannot be cut into samples.*flatten or pack it inside"):
-        learn(method(model), [[batch]])
+    counts, penalty = replayed(model, batch)
+    assert counts == [4]
+    assert_near(penalty, cross_entropy(model(*batch[:2]), batch[2]))
+    with pytest.raises(ValueError, match=r"EWC needs single samples.*cannot be cut into samples"):
+        learn(EWC(model), [[batch]])
 
 
 def test_a_memory_that_takes_a_pass_per_sample_says_so():

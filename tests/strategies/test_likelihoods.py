@@ -104,8 +104,8 @@ def test_a_likelihood_that_cannot_be_told_is_asked_for(method, options):
         method(nn.Linear(2, 3), **options).end_task([(torch.randn(4, 2), torch.ones(4, 3))])
 
 
-def test_with_no_loss_and_no_target_the_guess_is_said():
-    with pytest.warns(RuntimeWarning, match="takes them for softmax logits"):
+def test_with_no_loss_and_no_target_nothing_is_guessed():
+    with pytest.raises(ValueError, match=r"cannot tell from the loss.*pass likelihood="):
         EWC(nn.Linear(2, 3), forward=lambda model, x: model(x)).end_task([torch.randn(4, 2)])
 
 
@@ -198,13 +198,32 @@ def test_a_draw_with_no_label_adds_nothing(loss):
     assert replay.penalty(None) == 0
 
 
-def test_a_loss_that_cannot_be_split_says_so():
-    def dice(output, batch):
-        return 1 - (output.sigmoid() * batch[1]).sum() / (output.sigmoid() + batch[1]).sum()
+def dice(output, batch):
+    return 1 - (output.sigmoid() * batch[1]).sum() / (output.sigmoid() + batch[1]).sum()
 
-    replay = Replay(nn.Linear(2, 3), loss=dice, chunk_size=2)
-    replay.end_task(
-        [(torch.randn(4, 2), torch.tensor([[1.0, 1, 0], [1, 1, 0], [0, 0, 1], [0, 0, 0]]))]
-    )
-    with pytest.warns(RuntimeWarning, match="not a weighted mean"):
+
+MASKS = torch.tensor([[1.0, 1, 0], [1, 1, 0], [0, 0, 1], [0, 0, 0]])
+NO_MEANS = {
+    "dice": dice,
+    "root mean square": lambda output, batch: MSE(output, batch).sqrt(),
+    "sum": lambda output, batch: (output - batch[1]).square().sum(),
+}
+
+
+@pytest.mark.parametrize("name", NO_MEANS)
+@pytest.mark.parametrize("seed", range(5))
+def test_a_loss_that_is_no_mean_takes_whole_batches(name, seed):
+    torch.manual_seed(seed)
+    model, loss = nn.Linear(2, 3), NO_MEANS[name]
+    batches = [(torch.randn(4, 2), torch.randint(2, (4, 3)).float()) for _ in range(2)]
+    replay = Replay(model, loss=loss, chunk_size=2)
+    replay.end_task(batches)
+    assert replay.batch_format.sample_dims == "none"
+    assert_near(replay.penalty(None), sum(loss(model(b[0]), b) for b in batches) / 2)
+
+
+def test_a_loss_that_cannot_be_split_is_refused_in_pieces():
+    replay = Replay(nn.Linear(2, 3), loss=dice, chunk_size=2, batch_dim=0)
+    replay.end_task([(torch.randn(4, 2), MASKS)])
+    with pytest.raises(ValueError, match=r'not a weighted mean.*batch_dim="none"'):
         replay.penalty(None)

@@ -67,9 +67,8 @@ def test_unlike_constants_are_kept_apart():
 @pytest.mark.parametrize(
     ("batch", "message"),
     [
-        ((torch.zeros(2), np.zeros(2)), "collate_fn must give tensors.*got ndarray"),
+        ((torch.zeros(2), np.zeros(2)), "a batch must hold tensors.*got ndarray"),
         (object(), "a batch must be a tensor"),
-        ((torch.nn.utils.rnn.pack_sequence([torch.zeros(2, 1)]),), "pass padding and lengths"),
     ],
 )
 def test_batch_that_cannot_be_stored_says_why(batch, message):

@@ -6,6 +6,7 @@ cut, a sample's output does not depend on which others stand beside it, nor the 
 
 import enum
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,40 +20,44 @@ _Result = tuple[list[Tensor], Tensor]  # the output's tensors, and the loss
 _MOST_TRIES = 48
 
 
-class _Fit(enum.IntEnum):
-    WRONG = 0
-    RANDOM = 1  # The shapes follow the cut, and the model is random even in eval mode.
-    SYMMETRIC = 2  # The samples mix, as under batch statistics, but their order does not matter.
-    INDEPENDENT = 3
+class NoCutError(ValueError):
+    """A batch cannot be cut into samples."""
 
 
-def probe_sample_dims(guess: Samples, run: Run) -> Samples:
-    """The batch of `guess`, under the cut that the model and the loss bear out."""
-    if (fit := _Judge(run, has_loss=True).fit(guess)) is _Fit.INDEPENDENT:
+class _Fit(enum.Enum):
+    WRONG = enum.auto()
+    RUNS = (
+        enum.auto()
+    )  # The shapes follow the cut, but the outputs mix, are random or are one number.
+    IN_ORDER = enum.auto()  # The samples are independent, but the model refuses another order.
+    FREE = enum.auto()
+
+
+def probe_sample_dims(guess: Samples, run: Run, for_any_batch: bool) -> Samples:
+    """The batch of `guess`, under the cut that the model and the loss bear out.
+
+    Samples that only go through the model alone need less than those that form any new batch.
+
+    Raises:
+        NoCutError: If no cut is borne out.
+    """
+    enough = {_Fit.FREE} if for_any_batch else {_Fit.FREE, _Fit.IN_ORDER}
+    if _Judge(run, has_loss=True).fit(guess) in enough:
         return guess
     # A fault of the model shows here. A method that needs no labels may be given none.
     output, loss = run(guess.batch)
     judge = _Judge(run, has_loss=Trials().attempt(loss) is not None)
-    is_plain = len(guess.dims) == len(shapes_in(guess.batch))
-    if fit and is_plain and not any(value.ndim for value in _tensors_in(output)):
-        return guess  # From a lone number, no other cut could be shown to be better.
-
-    fits = []
-    for samples in itertools.islice(_readings(guess), _MOST_TRIES):
-        if (fit := judge.fit(samples)) is _Fit.INDEPENDENT:
+    can_show_more = any(value.ndim for value in _tensors_in(output))
+    for samples in itertools.islice(_readings(guess), _MOST_TRIES if can_show_more else 0):
+        if judge.fit(samples) in enough:
             return samples
-        fits.append((fit, samples))
-    best = max(fit for fit, _ in fits)
-    equals = [samples for fit, samples in fits if fit == best]
-    if best and (len({s.size for s in equals}) == 1 or (is_plain and equals[0] is guess)):
-        return equals[0]
-    if not best and is_plain and judge.is_symmetric(guess):
-        return guess  # The model takes batches of one size alone.
+    do_all_parts_agree = len(guess.dims) == len(shapes_in(guess.batch))
+    if do_all_parts_agree and not for_any_batch and judge.fit(guess) is _Fit.RUNS:
+        return guess
     shapes = ", ".join(str(list(shape)) for shape in shapes_in(guess.batch).values())
-    raise ValueError(
-        f"a batch of the shapes {shapes} cannot be cut into samples: no dimension gives parts "
-        "that the model and the loss treat alone. Give each tensor one entry per sample, and "
-        "flatten or pack it inside forward; or name the dimension with batch_dim="
+    raise NoCutError(
+        f"in a batch of the shapes {shapes}, no dimension gives parts that the model and the loss "
+        "treat alone, whatever their neighbours"
     ) from judge.cause
 
 
@@ -69,22 +74,19 @@ class _Judge(Trials):
         if three is None or two is None:
             return _Fit.WRONG
         pairs = [pair for pair in zip(three[0], two[0], strict=False) if pair[0].ndim]
+        if not pairs:
+            return _Fit.RUNS
         growing = [(a, b) for a, b in pairs if a.shape != b.shape]
-        if pairs and not growing:
+        if not growing:
             return _Fit.WRONG
-        # A model that packs its sequences may refuse another order.
-        is_loss_alike = turned is None or are_close(three[1], turned[1])
-        if growing and is_loss_alike and all(_ends_with(a, b) for a, b in growing):
-            return _Fit.INDEPENDENT
-        takes_effect = bool(growing) or samples.size == 1 or not _same_values(three, two)
-        if turned is not None and takes_effect and _same_values(three, turned):
-            return _Fit.SYMMETRIC
-        return _Fit.WRONG if _same_values(three, self._result(samples, rows)) else _Fit.RANDOM
-
-    def is_symmetric(self, samples: Samples) -> bool:
-        order = torch.arange(samples.size, device="cpu")
-        turned = self.attempt(self._result, samples, order.roll(1))
-        return turned is not None and _same_values(self._result(samples, order), turned)
+        if all(_ends_with(a, b) for a, b in growing):
+            if turned is None:
+                return _Fit.IN_ORDER
+            if are_close(three[1], turned[1]):
+                return _Fit.FREE
+        # A contrastive model has an output for each pair of samples.
+        are_pairs = any(sum(map(operator.ne, a.shape, b.shape)) > 1 for a, b in growing)
+        return _Fit.WRONG if are_pairs else _Fit.RUNS
 
     def _result(self, samples: Samples, rows: Tensor) -> _Result:
         output, loss = self._run(samples.take(rows).batch)
@@ -132,15 +134,7 @@ def _ends_with(three: Tensor, two: Tensor) -> bool:
             shared = tuple(map(slice, map(min, tail.shape, two.shape)))  # Padding may have shrunk.
             if are_close(tail[shared], two[shared]):
                 return True
+            by_step = three.unflatten(dim, (-1, 3)).narrow(dim + 1, 1, 2).flatten(dim, dim + 1)
+            if by_step.shape == two.shape and are_close(by_step, two):  # time-major, and flattened
+                return True
     return False
-
-
-def _same_values(first: _Result, second: _Result) -> bool:
-    """In any order. Of a vocabulary's logits, a few are enough."""
-
-    def in_order(value: Tensor) -> Tensor:
-        is_wide = value.ndim > 1 and value.shape[-1] > 4096
-        return (value[..., :64] if is_wide else value).flatten().sort().values
-
-    pairs = zip([*first[0], first[1]], [*second[0], second[1]], strict=False)
-    return all(a.shape == b.shape and are_close(in_order(a), in_order(b)) for a, b in pairs)

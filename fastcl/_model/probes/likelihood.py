@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from fastcl._model.batch_format import BatchFormat
 from fastcl._model.batches import Batch, leaves
@@ -39,12 +40,26 @@ def infer_likelihood(
     return dataclasses.replace(found, dim=dim) if found and known.class_dim else found
 
 
-def checked_likelihood(found: Likelihood, method: str, output: Tensor, trials: Trials) -> str:
-    """Raises if it is unknown, and returns a warning if it is a guess."""
-    subject = f"{method} cannot tell from the loss what the outputs {list(output.shape)} are"
+def check_known(found: Likelihood, method: str, output: Tensor, trials: Trials) -> None:
     if found.kind == UNKNOWN:
-        raise ValueError(f"{subject}; {_ADVICE}") from trials.cause
-    return f"{subject}, and takes them for softmax logits; {_ADVICE}" if found.is_guess else ""
+        raise ValueError(
+            f"{method} cannot tell from the loss what the outputs {list(output.shape)} are; "
+            f"{_ADVICE}"
+        ) from trials.cause
+
+
+def from_own_loss(output: Tensor) -> Likelihood | None:
+    """For logits whose model has put a `loss` beside them, such as CTC, with their graph."""
+    loss, view = getattr(output, "loss", None), output.grad_fn
+    source, index = view.next_functions[0] if view else (None, 0)
+    if not isinstance(loss, Tensor) or source is None or output.ndim < 2:
+        return None
+    edge = GradientEdge(source, index)  # That loss has read what `output` is a view of.
+    (grad,) = torch.autograd.grad(loss, [edge], allow_unused=True)
+    for dim in (-1, 1) if grad is not None and grad.any() else ():
+        if output.shape[dim] > 1 and _sums_to_zero(grad, dim):
+            return Likelihood(CATEGORICAL, dim)
+    return None
 
 
 def _infer(
@@ -78,10 +93,14 @@ def _has_softmax(
     gradient_at: Callable[[Tensor], Tensor | None], grad: Tensor | None, dim: int
 ) -> bool:
     """Then adding a constant to the logits changes nothing, but for a small extra term."""
-    if grad is None or grad.sum(dim).abs().sum() > 0.02 * grad.abs().sum():
+    if grad is None or not _sums_to_zero(grad, dim):
         return False
     shifted = gradient_at(stand_in(grad) + 3)
     return shifted is not None and bool((shifted - grad).abs().sum() <= 0.05 * grad.abs().sum())
+
+
+def _sums_to_zero(grad: Tensor, dim: int) -> bool:
+    return bool(grad.sum(dim).abs().sum() <= 0.02 * grad.abs().sum())
 
 
 def _from_curvature(loss: Loss, output: Tensor, batch: Batch) -> str | None:
@@ -103,10 +122,9 @@ def _from_targets(output: Tensor, batch: Batch, dims: list[int], given: str | No
     soft = [dim for dim in dims for target in alike if is_distribution(target, dim)]
     if given and not dims:
         raise ValueError(f'likelihood="categorical" needs two classes, got {list(output.shape)}')
-    if not given and (not dims or (alike and not labelled and not soft)):
+    if not (given or soft or (labelled and not alike)):
         return Likelihood(UNKNOWN, _output_dim(output, batch))
-    is_clear = bool(given or soft or (labelled and not alike))
-    return Likelihood(CATEGORICAL, [*soft, *labelled, *dims][0], is_guess=not is_clear)
+    return Likelihood(CATEGORICAL, [*soft, *labelled, *dims][0])
 
 
 def _output_dim(output: Tensor, batch: Batch) -> int | None:

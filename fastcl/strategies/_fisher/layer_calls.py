@@ -85,6 +85,7 @@ class Recorder:
         three = samples.take(torch.tensor([0, 1, samples.size - 1], device="cpu"))
         with torch.no_grad():
             alone = logits_of(model.run(samples.take(slice(1, 2)).batch))
+        alone = model.precision.rounded(alone, model.module)
         trial = self(three)
         if trial.unspread:
             self._spreads = trial.unspread
@@ -105,7 +106,9 @@ def _has_in_the_middle(output: Any, alone: Any) -> bool:
     if not isinstance(logits, Tensor) or logits.shape[:1] != (3,) or not logits.requires_grad:
         return False
     middle = logits[1].detach()
-    return middle.numel() == alone.numel() and are_close(middle.flatten(), alone.flatten())
+    return middle.numel() == alone.numel() and are_close(
+        middle.flatten().to(alone), alone.flatten()
+    )
 
 
 def _separate(trial: Recording) -> list[nn.Module]:
@@ -134,6 +137,13 @@ def _can_map(call: Call, grad: Tensor) -> bool:
         return False
 
 
+def _leaf_behind(node: Any) -> Tensor | None:
+    """Autocast casts a weight once for all its uses, so a cast counts as the weight itself."""
+    if type(node).__name__ == "ToCopyBackward0":
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", None)
+
+
 def _count_uses(outputs: list[Tensor]) -> tuple[Counter[Tensor], set[Any]]:
     """How many operations behind `outputs` read each leaf tensor, and all those operations."""
     uses: Counter[Tensor] = Counter()
@@ -141,8 +151,8 @@ def _count_uses(outputs: list[Tensor]) -> tuple[Counter[Tensor], set[Any]]:
     pending = list(seen)
     while pending:
         for node, _ in pending.pop().next_functions:
-            if hasattr(node, "variable"):
-                uses[node.variable] += 1
+            if (leaf := _leaf_behind(node)) is not None:
+                uses[leaf] += 1
             elif node is not None and node not in seen:
                 seen.add(node)
                 pending.append(node)

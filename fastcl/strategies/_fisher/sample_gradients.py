@@ -80,7 +80,8 @@ class Mapped:
             return (output[0] * incoming).sum()
 
         each = torch.func.vmap(torch.func.grad(score), (None, 0, 0))
-        return widened(each(values[self.name], self.inputs[samples], self.incoming[samples]))
+        value = values[self.name]  # Under autocast, the layer's input may have another dtype.
+        return widened(each(value, self.inputs[samples].to(value), self.incoming[samples]))
 
 
 Gradients = Products | Lookups | Sums | Mapped
@@ -91,6 +92,9 @@ def known_parameters(layer: nn.Module) -> dict[str, Tensor]:
     trainable: dict[str, Tensor] = {
         k: v for k, v in layer.named_parameters(recurse=False) if v.requires_grad
     }
+    # TorchScript takes no hook, and the formulas here are for real weights.
+    if isinstance(layer, torch.jit.ScriptModule) or any(v.is_complex() for v in trainable.values()):
+        return {}
     is_lookup = type(layer).forward is nn.Embedding.forward
     if is_lookup and (layer.max_norm is not None or layer.scale_grad_by_freq):
         return {}

@@ -14,7 +14,7 @@ from fastcl._model.batches import Samples
 from fastcl._model.bound import BoundModel
 from fastcl._model.checkpointing import is_checkpointed
 from fastcl._model.parameters import ByName, trainable, wide_dtype
-from fastcl._precision import widened
+from fastcl._precision import as_real, widened
 from fastcl.strategies._fisher.layer_calls import Call, Recorder, Recording
 from fastcl.strategies._fisher.sample_gradients import add_squared_sums, gradients_of
 
@@ -34,7 +34,7 @@ def sum_squared_gradients(
 ) -> tuple[ByName, int]:
     """The sums by parameter name, and the number of samples."""
     parameters = trainable(model.module)
-    totals = {p: p.new_zeros(p.shape, dtype=wide_dtype(p)) for p in parameters.values()}
+    totals = {p: _zeros_like(as_real(p)) for p in parameters.values()}
     count, record = 0, None
     # A record holds every layer's input, and gives gradients for whole parameters.
     may_record = not (is_checkpointed(model.module) or model.sharding)
@@ -63,6 +63,10 @@ def sum_squared_gradients(
     return {name: totals[parameter] for name, parameter in parameters.items()}, count
 
 
+def _zeros_like(weights: Tensor) -> Tensor:
+    return weights.new_zeros(weights.shape, dtype=wide_dtype(weights))
+
+
 def _add_alone(
     totals: Totals, parameters: list[Tensor], pairs: Objectives, advance: Advance
 ) -> None:
@@ -71,7 +75,7 @@ def _add_alone(
             grads = torch.autograd.grad(values, parameters, weights, True, allow_unused=True)
             for parameter, grad in zip(parameters, grads, strict=True):
                 if grad is not None:
-                    dense = widened(grad.to_dense())
+                    dense = widened(as_real(grad.to_dense()))
                     totals[parameter].addcmul_(dense, dense)
         advance(1 / len(pairs))
 

@@ -1,22 +1,20 @@
 """Samples drawn from a memory, and the means over them that serve as penalties."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 from fastcl._devices import Count
-from fastcl._model.batches import Batch, Samples
-from fastcl._model.bound import BoundModel
+from fastcl._model.batches import Batch, Samples, copied
+from fastcl._model.bound import BoundModel, Replayed
 from fastcl._model.gradients import FlatLayout
 from fastcl._model.parameters import trainable, wide_dtype
+from fastcl._model.passes import start_run
 from fastcl._model.probes.loss_weights import ChunkWeights
 from fastcl._model.wrappers import distributed_wrapper
+from fastcl._ranks import Ranks
 from fastcl.strategies._memory.pieces import piecewise
-
-_Run = tuple[Tensor, Any, Batch]  # a loss, and its two arguments
 
 
 class Draw:
@@ -58,11 +56,13 @@ class Draw:
 
     def batches(self) -> list[Batch]:
         """This rank's samples, on the model's device."""
-        return [self._model.place(chunk.batch, self._stale) for chunk in self.chunks]
+        return [*map(self._batch, range(len(self.chunks)))]
 
     def mean_loss(self) -> Tensor:
         """The strategy's loss, in the model's own mode. No BatchNorm statistic moves."""
-        with self._model.extra_pass(keep_mode=not self._needs_eval()):
+        # BatchNorm cannot train on one sample that was cut from its batch.
+        is_any_alone = any(chunk.size == 1 and chunk.dims for chunk in self.chunks)
+        with self._model.extra_pass("own with running statistics" if is_any_alone else "own"):
             return as_penalty(self._share_of_loss(), self._model)
 
     def mean(self, measure: Callable[[Batch, Tensor | None], Tensor]) -> Tensor:
@@ -72,9 +72,13 @@ class Draw:
         With several batches, it may be called again during backward, so that one graph is held.
         """
         notes: Sequence[Tensor | None] = self._notes or [None] * len(self.chunks)
+
+        def measured(index: int) -> Tensor:
+            start_run()
+            return measure(self._batch(index), notes[index])
+
         with self._model.extra_pass():
-            batches, module = self.batches(), self._model.module
-            means = piecewise(lambda i: measure(batches[i], notes[i]), len(batches), module)
+            means = piecewise(measured, len(self.chunks), self._model.module)
             pairs = zip(means, self.chunks, strict=True)
             shares = (mean * (chunk.size / self.size) for mean, chunk in pairs)
             return as_penalty(self._sum(shares), self._model)
@@ -86,20 +90,29 @@ class Draw:
         """
         weights: list[float] = []
         collected: dict[Tensor, Tensor] = {}
+        scale = self._model.precision.loss_scale(self._model.module)
         with self._model.collecting(collected):
             shares = self._shares_of_loss(map(self._run, range(len(self.chunks))), weights)
             if self._model.sharding and self._counts is None:
                 shares = iter([self._share_of_loss()])  # Once summed, it cannot be corrected.
-            layout.fill_with_gradient(row, shares)
+            layout.fill_with_gradient(row, shares if scale == 1 else (scale * s for s in shares))
         if collected:
             layout.add(row, collected)
-        if (factor := self._correction(weights)) != 1:
+        if (factor := self._correction(weights) / scale) != 1:
             row *= factor
 
     def _label_counts(self) -> list[Count] | None:
         if not self._model.loss.is_default:
             return None
-        return [self._model.loss_for(chunk.batch).label_count(chunk) for chunk in self.chunks]
+        return [*map(self._label_count, self.chunks)]
+
+    def _label_count(self, chunk: Samples) -> Count:
+        """A whole batch counts by its samples, but for a model's own mean over its tokens."""
+        if self._model.trainer_loss is not None:  # The model itself may not take its batches.
+            return chunk.size
+        count = self._model.loss_for(chunk.batch).label_count(chunk)
+        is_by_labels = chunk.dims or self._model.takes_model_loss(chunk.batch)
+        return count if is_by_labels else chunk.size * (count > 0)
 
     def _share_of_loss(self) -> Tensor:
         weights: list[float] = []
@@ -107,7 +120,7 @@ class Draw:
         total = self._sum(self._shares_of_loss(runs, weights))
         return total if (factor := self._correction(weights)) == 1 else factor * total
 
-    def _shares_of_loss(self, runs: Iterator[_Run], weights: list[float]) -> Iterator[Tensor]:
+    def _shares_of_loss(self, runs: Iterator[Replayed], weights: list[float]) -> Iterator[Tensor]:
         """Each chunk's loss by its weight. Any that `_correction` needs is added to `weights`."""
         if self._counts is not None:
             return self._shares_by_labels(runs, self._counts)
@@ -117,11 +130,13 @@ class Draw:
             self._share(self._model.loss.unless_empty(*run), self.chunks[0].size) for run in runs
         )
 
-    def _run(self, index: int) -> _Run:
-        output = self._model.run(batch := self._model.place(self.chunks[index].batch, self._stale))
-        return self._model.loss_of(output, batch), output, batch
+    def _batch(self, index: int) -> Batch:
+        return copied(self._model.place(self.chunks[index].batch, self._stale))
 
-    def _shares_by_labels(self, runs: Iterator[_Run], counts: list[Count]) -> Iterator[Tensor]:
+    def _run(self, index: int) -> Replayed:
+        return self._model.replayed(self._model.place(self.chunks[index].batch, self._stale))
+
+    def _shares_by_labels(self, runs: Iterator[Replayed], counts: list[Count]) -> Iterator[Tensor]:
         for count in counts:
             value = next(runs)[0]
             if isinstance(count, Tensor):  # With no label, the loss is NaN and its gradient zero.
@@ -135,19 +150,13 @@ class Draw:
             return value * (weight / total.clamp(min=1).to(wide_dtype(value)))
         return value if weight == total else value * (weight / total)
 
-    def _weighted_shares(self, runs: Iterator[_Run], weights: list[float]) -> Iterator[Tensor]:
+    def _weighted_shares(self, runs: Iterator[Replayed], weights: list[float]) -> Iterator[Tensor]:
         weighing = ChunkWeights(self._model.loss)
         for chunk, (value, output, batch) in zip(self.chunks, runs, strict=True):
             if not self._model.loss.is_empty(value, output, batch):
-                weights.append(weighing.weight_of(Samples(batch, chunk.dims, chunk.size), output))
+                samples = Samples(batch, chunk.dims, chunk.size)
+                weights.append(weighing.weight_of(samples, output) if chunk.dims else chunk.size)
                 yield self._share(value, weights[-1])
-        if not weighing.is_exact:
-            self._model.warn_once(
-                "weights",
-                "the memory takes several passes, and the loss is not a weighted mean over the "
-                "outputs of forward, so the passes are weighted by their samples; for the loss of "
-                "one batch, pass collate= or a larger chunk_size",
-            )
 
     def _correction(self, weights: list[float]) -> float:
         return sum(chunk.size for chunk in self.chunks) / sum(weights) if weights else 1
@@ -155,10 +164,9 @@ class Draw:
     def _sum(self, shares: Iterator[Tensor]) -> Tensor:
         return sum(shares, torch.zeros((), device=self._model.device))
 
-    def _needs_eval(self) -> bool:
-        """BatchNorm cannot train on one sample, and its synchronised form on uneven ranks."""
-        kind = _BatchNorm if any(chunk.size == 1 for chunk in self.chunks) else nn.SyncBatchNorm
-        return any(isinstance(module, kind) for module in self._model.module.modules())
+
+def total_size(chunks: list[Samples], ranks: Ranks) -> int:
+    return sum(ranks.gather(sum(chunk.size for chunk in chunks)))
 
 
 def as_penalty(share: Tensor, model: BoundModel) -> Tensor:
@@ -171,6 +179,7 @@ def as_penalty(share: Tensor, model: BoundModel) -> Tensor:
 
 
 def warn_if_scattered(model: BoundModel, chunks: list[Samples], chunk_size: int) -> None:
+    chunks = [chunk for chunk in chunks if chunk.dims]  # Nothing could join whole batches.
     count = sum(chunk.size for chunk in chunks)
     if len(chunks) >= 16 * -(-max(count, 1) // chunk_size):
         model.warn_once(

@@ -1,12 +1,14 @@
 """Samples as the tensors and plain values of a saved state."""
 
+import warnings
 from collections import namedtuple
 from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-from fastcl._model.batches import Samples, leaves
+from fastcl._model.batches import Samples, is_plain, leaves
 from fastcl._precision import FLOATS
 
 FLOATS_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
@@ -32,6 +34,8 @@ def dtype_names(dtypes: Collection[torch.dtype | None]) -> list[str]:
 
 def _pack(value: Any) -> Any:
     """Turns named tuples into dicts: loading one would need the user's class."""
+    if not isinstance(value, (dict, tuple, list)) and not is_plain(value):
+        _warn_of_object(type(value))
     if hasattr(value, "_fields"):
         return {_FIELDS: _pack(value._asdict())}
     if isinstance(value, dict):
@@ -39,10 +43,21 @@ def _pack(value: Any) -> Any:
     return type(value)(map(_pack, value)) if isinstance(value, (tuple, list)) else value
 
 
+def _warn_of_object(kind: type) -> None:
+    if kind not in torch.serialization.get_safe_globals():
+        message = (
+            f"the state holds your batches, and so a {kind.__name__}, which torch.load will not "
+            "open; allow its class with torch.serialization.add_safe_globals first"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 def _unpack(value: Any) -> Any:
     if not isinstance(value, dict):
         return type(value)(map(_unpack, value)) if isinstance(value, (tuple, list)) else value
     if _FIELDS in value:
         fields = _unpack(value[_FIELDS])
+        if tuple(fields) == PackedSequence._fields:
+            return PackedSequence(**fields)
         return namedtuple("Batch", fields)(**fields)
     return {key: _unpack(part) for key, part in value.items()}

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from fastcl._checks import checked_callable, checked_count, checked_integer
 from fastcl._devices import sent
-from fastcl._model.batches import Batch, Collate, Samples, leaves, storable
+from fastcl._model.batches import Batch, Collate, Samples, copied, leaves
 from fastcl._model.bound import BoundModel
 from fastcl._model.chunks import even_slices, join_neighbours, padded_cat
 from fastcl._model.parameters import dtype_of
 from fastcl._model.passes import outside_inference_mode, trial_pass
-from fastcl._model.probes.padding import unpacked_texts
 from fastcl._model.probes.trials import Trials
+from fastcl._model.whole import holds_batches, opened, samples_per_item, stored
 from fastcl._precision import without_autocast
 from fastcl._ranks import Ranks
-from fastcl.strategies._memory.draw import Draw, warn_if_scattered
+from fastcl.strategies._memory.draw import Draw, total_size, warn_if_scattered
 from fastcl.strategies._memory.packing import FLOATS_BY_NAME, dtype_names, packed, unpacked
 from fastcl.strategies._memory.pieces import ChunkSize
 from fastcl.strategies._memory.slots import Group, Slots
@@ -42,7 +42,8 @@ class Reservoir:
 
     Call `offer` and `draw` in the strategy's `penalty`, and `commit` in its `after_step`. As an
     attribute of the strategy, it is saved and resumed with it. Each rank stores its own samples,
-    on the device where they came.
+    on the device where they came. Where samples are not sure to stand alone, a slot holds a whole
+    batch, and the counts take every batch to be as large as the first.
 
     Args:
         strategy: The one that it serves.
@@ -81,7 +82,9 @@ class Reservoir:
         # Its own generator, since `end_task` reseeds the strategy's.
         seed = int(torch.randint(2**62, (), generator=strategy.generator, device="cpu"))
         self._generator = torch.Generator().manual_seed(seed)
-        self._seen = 0
+        self._model.replays_loss = True
+        self._seen = 0  # items, which are samples or whole batches
+        self._item_size = 1  # the samples that each counts for
         self._slots = Slots(self.capacity)  # Those of other ranks' samples are empty here.
         self._offered: list[Samples] = []
         self._dtypes: set[torch.dtype] = set()  # The model's, when it stored samples.
@@ -90,12 +93,12 @@ class Reservoir:
 
     def __len__(self) -> int:
         """The samples kept, over all ranks."""
-        return min(self._seen, self.capacity)
+        return self._held * self._item_size
 
     @property
     def seen(self) -> int:
         """The samples committed so far, over all ranks."""
-        return self._seen
+        return self._seen * self._item_size
 
     @property
     def chunk_size(self) -> int:
@@ -108,24 +111,25 @@ class Reservoir:
         """
         if torch.is_grad_enabled() and not self._model.is_repeating:
             self._step.get(self._model, self._start_step)
-            for part in unpacked_texts(storable(batch, copy=True)):
-                self._offered.append(self._model.cut(part))
-                self._chunk_size.see_batch(self._offered[-1].size)
+            for items in self._model.items_in(batch, self.collate or self._model.collate):
+                self._offered.append(stored(items, copy=True))
+                self._chunk_size.see_batch(items.size)
 
     @outside_inference_mode()
     def commit(self) -> None:
         """Gives each offered sample its chance of a slot, and ends the step. Collective."""
         offered = join_neighbours(self._trainable(self._offered))
-        arrivals = self._arrivals(sum(part.size for part in offered))
+        if not self._seen:
+            sizes = (size for part in offered for size in samples_per_item(part))
+            self._item_size = max(self._model.ranks.gather(max(sizes, default=1)))
+        room, arrivals = self._room, self._arrivals(sum(part.size for part in offered))
         numbers = torch.arange(self._seen, self._seen + len(arrivals), device="cpu")
         chances = torch.rand(
             len(arrivals), generator=self._generator, dtype=torch.float64, device="cpu"
         )
-        slots = torch.where(numbers < self.capacity, numbers, (chances * (numbers + 1)).long())
+        slots = torch.where(numbers < room, numbers, (chances * (numbers + 1)).long())
         # Of two samples that draw one slot, the later keeps it.
-        entering = {
-            s: row for s, row in zip(slots.tolist(), arrivals, strict=True) if s < self.capacity
-        }
+        entering = {s: row for s, row in zip(slots.tolist(), arrivals, strict=True) if s < room}
         groups = self._admitted(offered, {row: slot for slot, row in entering.items() if row >= 0})
 
         self._seen += len(arrivals)
@@ -150,8 +154,9 @@ class Reservoir:
         return {
             "capacity": self.capacity,
             "seen": self._seen,
+            "item_size": self._item_size,
             "generator": self._generator.get_state(),
-            "groups": _packed(self._slots.take(range(len(self)))),
+            "groups": _packed(self._slots.take(range(self._held))),
             "offered": [packed(part) for part in self._offered],
             "dtypes": dtype_names(self._dtypes),
             "batch_sizes": self._chunk_size.state(),
@@ -162,14 +167,24 @@ class Reservoir:
         if state["capacity"] != self.capacity:
             raise ValueError(f"state has the capacity {state['capacity']}, not {self.capacity}")
         seen = checked_integer("seen", state["seen"])
+        item_size = checked_count("item_size", state.get("item_size", 1))  # since format 4
         generator = torch.Generator().set_state(state["generator"].cpu())
         slots = _slots_in(state)
         offered = [unpacked(part) for part in state["offered"]]
         dtypes = {FLOATS_BY_NAME[name] for name in state["dtypes"]}
         self._dtypes, self._chunk_size = dtypes, self._chunk_size.resumed(state.get("batch_sizes"))
         self._seen, self._generator, self._slots, self._offered = seen, generator, slots, offered
+        self._item_size = item_size
         self._step.clear()
         self._draws.clear()
+
+    @property
+    def _room(self) -> int:
+        return max(1, self.capacity // self._item_size)
+
+    @property
+    def _held(self) -> int:
+        return min(self._seen, self._room)
 
     def _start_step(self) -> bool:
         if self._offered:  # The loop left out after_step.
@@ -182,17 +197,17 @@ class Reservoir:
             leaf
             for part in offered
             for _, leaf in leaves(part.batch)
-            if isinstance(leaf, Tensor) and leaf.is_floating_point()
+            if isinstance(leaf, Tensor) and leaf.is_floating_point() and not leaf.is_sparse
         ]
         if not floats or math.isfinite(sum(leaf.sum(dtype=torch.float32) for leaf in floats)):
             return offered
 
         def loss_on(part: Samples) -> Tensor:
-            batch = self._model.place(part.batch)
-            return self._model.loss_of(self._model.run(batch), batch)
+            with trial_pass(self._model.module, "own" if holds_batches(part) else "eval"):
+                return self._model.replayed(self._model.place(opened(part)[0].batch))[0]
 
-        with trial_pass(self._model.module):  # A method of the user's may have no use for a loss.
-            return [part for part in offered if math.isfinite(Trials().attempt(loss_on, part) or 0)]
+        # A method of the user's may have no use for a loss.
+        return [part for part in offered if math.isfinite(Trials().attempt(loss_on, part) or 0)]
 
     def _arrivals(self, count: int) -> list[int]:
         """For each sample of this step, over all ranks: its index here, or -1.
@@ -218,7 +233,8 @@ class Reservoir:
         groups, start = [], 0
         for part in offered:
             kept = [row for row in range(part.size) if start + row in slot_of]
-            for rows in (kept[some] for some in even_slices(len(kept), self.chunk_size)):
+            limit = 1 if holds_batches(part) else self.chunk_size
+            for rows in (kept[some] for some in even_slices(len(kept), limit)):
                 samples = (
                     part if len(rows) == part.size else part.take(torch.tensor(rows, device="cpu"))
                 )
@@ -234,7 +250,9 @@ class Reservoir:
         if self._annotate is None:
             return None
         with torch.no_grad(), self._model.extra_pass(), without_autocast(self._model.device):
-            notes = self._annotate(self._model.place(samples.batch))
+            notes = self._annotate(copied(self._model.place(opened(samples)[0].batch)))
+        if isinstance(notes, Tensor) and holds_batches(samples):
+            return notes[None]  # one for the item
         if not isinstance(notes, Tensor) or notes.shape[:1] != (samples.size,):
             found = list(notes.shape) if isinstance(notes, Tensor) else type(notes).__name__
             raise ValueError(
@@ -243,7 +261,8 @@ class Reservoir:
         return notes
 
     def _draw(self, count: int) -> Draw:
-        slots = distinct_positions(len(self), count, self._generator).tolist() if len(self) else []
+        held, wanted = self._held, -(-count // self._item_size)
+        slots = distinct_positions(held, wanted, self._generator).tolist() if held else []
         chunks: list[Samples] = []
         notes: list[Tensor] = []
         # Notes may have changed their form, as from all logits to the largest.
@@ -252,11 +271,17 @@ class Reservoir:
             chunks += some
             notes += their_notes
         warn_if_scattered(self._model, chunks, self.chunk_size)
-        return Draw(self._model, chunks, len(slots), self._dtypes, notes)
+        ranks = self._model.ranks
+        # Ranks compare sizes only for whole batches, which all know of by their item size.
+        size = len(slots) if ranks.size > 1 and self._item_size == 1 else total_size(chunks, ranks)
+        return Draw(self._model, chunks, size, self._dtypes, notes)
 
     def _in_chunks(self, groups: list[Group]) -> tuple[list[Samples], Sequence[Tensor]]:
         notes = [sent(own.notes, self._model.device) for own in groups if own.notes is not None]
-        collate = None if _form(groups[0]) > 2 else self.collate or self._model.collate
+        if holds_batches(groups[0].samples):
+            batches = [batch for group in groups for batch in opened(group.samples)]
+            return batches, [row for rows in notes for row in rows]
+        collate = None if _form(groups[0])[1] > 2 else self.collate or self._model.collate
         chunks = self._model.in_chunks([own.samples for own in groups], self.chunk_size, collate)
         # Notes from before and after a head grew differ in shape.
         joined = [padded_cat(notes, 0, math.nan)] if len(notes) > 1 else notes
@@ -288,5 +313,5 @@ def _slots_in(state: Mapping[str, Any]) -> Slots:
     return slots
 
 
-def _form(group: Group) -> int:
-    return 0 if group.notes is None else group.notes.ndim
+def _form(group: Group) -> tuple[bool, int]:
+    return holds_batches(group.samples), 0 if group.notes is None else group.notes.ndim

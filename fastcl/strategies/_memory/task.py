@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._model.batches import Samples, leaves, require_samples, storable
+from fastcl._model.batches import Batch, Samples, leaves, require_samples
 from fastcl._model.chunks import join_neighbours
+from fastcl._model.whole import holds_batches, opened, samples_per_item, stored
 from fastcl._ranks import Ranks
 from fastcl.strategies._memory.packing import packed, unpacked
 
@@ -22,16 +23,22 @@ _NO_INDICES = torch.zeros(0, dtype=torch.int64, device="cpu")
 
 
 class TaskMemory:
-    """Samples in groups of one layout. It cannot know a pad value, so it never pads.
+    """Items in groups of one layout. It cannot know a pad value, so it never pads.
 
-    All ranks agree on a position for every sample. `slots` maps it to an index through this rank's
-    groups, or to -1.
+    An item is a sample, or a whole batch. All ranks agree on a position for every item. `slots`
+    maps it to an index through this rank's groups, or to -1.
     """
 
     def __init__(
-        self, groups: list[Samples], slots: Tensor, checksums: list[Tensor] | None = None
+        self,
+        groups: list[Samples],
+        slots: Tensor,
+        sample_count: int,
+        checksums: list[Tensor] | None = None,
     ) -> None:
         self.groups, self.slots, self.size = groups, slots, len(slots)
+        self.sample_count = sample_count  # in the items of all ranks
+        self.has_whole_batches = any(map(holds_batches, groups))  # on this rank
         self._checksums = checksums  # of each group's samples
         self._ends = list(itertools.accumulate(group.size for group in groups))
 
@@ -58,13 +65,14 @@ class TaskMemory:
             for rank, sums in enumerate(by_rank)
         ]
         slots = torch.cat(indices)[torch.cat(by_rank).argsort(stable=True)]
-        return TaskMemory(groups, slots, checksums)
+        held = sum(sum(samples_per_item(group)) for group in groups)
+        return TaskMemory(groups, slots, sum(ranks.gather(held)), checksums)
 
     @staticmethod
     def sample(
         loader: Iterable[Samples], capacity: int, generator: torch.Generator, ranks: Ranks
     ) -> "TaskMemory":
-        """Reads `loader` once, and keeps `capacity` samples over all ranks."""
+        """Reads `loader` once, and keeps up to `capacity` samples over all ranks, or one batch."""
         held = ranks.together(lambda: _reservoir(loader, capacity, generator))
         keys = [key for drawn in ranks.gather(_keys(held)) for key in drawn]
         require_samples(len(keys))
@@ -85,7 +93,7 @@ class TaskMemory:
             groups += part.take(indices)
             sources += [(number, index) for index in indices.tolist()]
             missing = missing[slots[missing] < 0]
-        return TaskMemory(join_neighbours(groups), slots), sources
+        return TaskMemory(join_neighbours(groups), slots, parts[0].sample_count), sources
 
     def locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Which entries of `positions` this rank holds, and their ascending indices here."""
@@ -110,11 +118,13 @@ class TaskMemory:
         return zip(self.groups, self._checksums or map(_checksums, self.groups), strict=True)
 
     def state(self) -> dict[str, Any]:
-        return {"groups": [packed(group) for group in self.groups], "slots": self.slots}
+        groups = [packed(group) for group in self.groups]
+        return {"groups": groups, "slots": self.slots, "samples": self.sample_count}
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "TaskMemory":
-        return TaskMemory([unpacked(group) for group in state["groups"]], state["slots"].cpu())
+        groups, slots = [unpacked(group) for group in state["groups"]], state["slots"].cpu()
+        return TaskMemory(groups, slots, state.get("samples", len(slots)))  # since format 4
 
 
 def distinct_positions(size: int, count: int, generator: torch.Generator) -> Tensor:
@@ -138,41 +148,61 @@ def _regroup(parts: Iterable[Samples]) -> list[Samples]:
 
 
 def _checksums(group: Samples) -> Tensor:
+    if holds_batches(group):
+        return torch.tensor([_checksum(part.batch) for part in opened(group)], device="cpu")
     sums = [0] * group.size
     for path, part in leaves(group.batch, group.dims):
         if path in group.dims and isinstance(part, Tensor):
-            values = part.float() if part.is_floating_point() else part  # alike in any precision
-            values = values.movedim(group.dims[path], 0).cpu().reshape(-1)
-            rows = values.contiguous().view(torch.uint8).view(group.size, -1).numpy()
+            rows = _bytes_of(part.movedim(group.dims[path], 0)).reshape(group.size, -1)
             sums = [zlib.crc32(row, total) for row, total in zip(rows, sums, strict=True)]
     return torch.tensor(sums, device="cpu")
 
 
+def _checksum(batch: Batch) -> int:
+    total = 0
+    for _, part in leaves(batch):
+        if isinstance(part, Tensor) and part.layout == torch.strided:
+            total = zlib.crc32(_bytes_of(part), total)
+    return total
+
+
+def _bytes_of(values: Tensor) -> Any:
+    values = values.float() if values.is_floating_point() else values  # alike in any precision
+    return values.cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+
+
 def _reservoir(loader: Iterable[Samples], capacity: int, generator: torch.Generator) -> _Keyed:
-    """Gives each sample a random key, and holds at least the `capacity` lowest."""
+    """Gives each item a random key, and holds at least the lowest that fill `capacity`."""
     held: _Keyed = []
     cutoff, count = math.inf, 0
-    for samples in loader:
-        keys = torch.rand(samples.size, generator=generator, dtype=torch.float64, device="cpu")
-        entering = _below(
-            cutoff, [(keys, Samples(storable(samples.batch), samples.dims, samples.size))]
-        )
+    for items in loader:
+        keys = torch.rand(items.size, generator=generator, dtype=torch.float64, device="cpu")
+        entering = _below(cutoff, [(keys, stored(items))])
         held += entering
-        if (count := count + sum(part.size for _, part in entering)) > 2 * capacity:
+        count += sum(size for _, size in _keys(entering))
+        if count > 2 * capacity:
             cutoff = _cutoff(_keys(held), capacity)
             held, count = _below(cutoff, held), capacity
     return held
 
 
-def _keys(held: _Keyed) -> list[float]:
-    return [key for keys, _ in held for key in keys.tolist()]
+def _keys(held: _Keyed) -> list[tuple[float, int]]:
+    """Each item's, with its number of samples."""
+    return [
+        pair
+        for keys, items in held
+        for pair in zip(keys.tolist(), samples_per_item(items), strict=True)
+    ]
 
 
-def _cutoff(keys: list[float], capacity: int) -> float:
-    return sorted(keys)[:capacity][-1]
+def _cutoff(keys: list[tuple[float, int]], capacity: int) -> float:
+    """The highest key up to which the items fit, or else the lowest of all."""
+    in_order = sorted(keys)
+    totals = list(itertools.accumulate(size for _, size in in_order))
+    return in_order[max(bisect.bisect(totals, capacity) - 1, 0)][0]
 
 
 def _below(cutoff: float, held: _Keyed) -> _Keyed:
-    """Copies of the samples whose key is at most `cutoff`."""
+    """Copies of the items whose key is at most `cutoff`."""
     kept = [((keys <= cutoff).nonzero()[:, 0], keys, part) for keys, part in held]
     return [(keys[rows], part.take(rows)) for rows, keys, part in kept if len(rows)]
