@@ -3,12 +3,10 @@
 import contextlib
 import itertools
 import logging
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,22 +14,21 @@ from torch import Tensor, nn
 
 try:
     import accelerate  # noqa: F401  (Trainer would ask for it only once it is built.)
-    from transformers import Trainer, TrainerCallback
-    from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, has_length
+    from transformers import TrainerCallback
+    from transformers.trainer_utils import has_length
 except ImportError as error:
     raise ImportError(
         "fastcl.huggingface needs transformers and accelerate: pip install 'fastcl[huggingface]'"
     ) from error
 
-from fastcl import _trainer_files as files
-from fastcl import _trainer_subclasses as subclasses
 from fastcl._devices import Count
 from fastcl._model.batches import Batch, Samples, map_leaves
 from fastcl._model.probes.trials import Trials
 from fastcl._model.runner import WORKS_ALONE
-from fastcl._model.sharding import sharding_of
 from fastcl._model.whole import count_of
 from fastcl._model.wrappers import distributed_wrapper, unwrapped
+from fastcl._trainer.saving import SavingTrainer, Source
+from fastcl._trainer.subclasses import LentLoss, as_trained_on, prepared_once
 from fastcl.strategies import Naive, Strategy
 
 _NOTHING_TO_PROTECT = (
@@ -43,7 +40,7 @@ _log = logging.getLogger(__name__)
 _told: weakref.WeakSet[Strategy] = weakref.WeakSet()
 
 
-class ContinualTrainer(Trainer):
+class ContinualTrainer(SavingTrainer):
     """A `Trainer` for which each `train()` is one task of `strategy`.
 
     It adds the penalty once per optimizer step, calls `before_step` ahead of the clipping, and ends
@@ -80,13 +77,13 @@ class ContinualTrainer(Trainer):
         *arguments: Any,
         strategy: Strategy,
         end_task: bool = True,
-        start_from: str | os.PathLike[str] | Literal[False] | None = None,
+        start_from: Source = None,
         **options: Any,
     ) -> None:
         if not isinstance(strategy, Strategy):
             raise TypeError(f"strategy must be a fastcl strategy, got {type(strategy).__name__}")
-        super().__init__(*arguments, **options)
-        self.strategy, self._ends_task, self._start_from = strategy, end_task, start_from
+        super().__init__(*arguments, strategy=strategy, start_from=start_from, **options)
+        self._ends_task = end_task
         model: Any = self.model
         if hasattr(model, "get_base_model") and model.get_base_model() is strategy.model:
             strategy.model = model  # A trainer has added the adapter itself, as TRL's do.
@@ -100,10 +97,7 @@ class ContinualTrainer(Trainer):
         self._loss_weight: Any = None
         self._penalties: Any = 0  # their sum since the last log
         self._steps = 0
-        self._shards_to_load: Path | None = None
-        self._checkpoints: dict[int, Path] = {}  # those of this task, by their steps
-        self._must_compare_losses = False
-        self._is_training = False
+        self._lent_loss = LentLoss(self, strategy.bound_model)
         self.add_callback(_Hooks(self._begin, strategy.after_step))
 
     @property
@@ -118,49 +112,20 @@ class ContinualTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         self._check_supported()
-        run = Path(self.args.output_dir or "")
-        highest = get_last_checkpoint(run) if run.is_dir() else None
-        if resume_from_checkpoint is True and highest:  # With none, `Trainer` raises.
-            resume_from_checkpoint = str(files.latest(run) or highest)
-        self._shards_to_load, self._checkpoints = None, {}
-        if resume_from_checkpoint not in (None, False, True):
-            self._resume(resumed := Path(resume_from_checkpoint))
-            if (step := resumed.name.rpartition("-")[2]).isdigit():
-                self._checkpoints[int(step)] = resumed
-        else:
-            self._take_up_finished_task()
-            if highest and self.args.should_save:
-                files.mark_latest(run, "")
-        self._start_from = False  # It serves the first task alone.
         self._penalties, self._steps = 0, 0
-        self._lend_loss()
-        try:
-            self._is_training = True
-            output = super().train(resume_from_checkpoint, *arguments, **options)
-        finally:
-            self._is_training = False
+        self._lent_loss = LentLoss(self, self.strategy.bound_model)
+        with self._training(resume_from_checkpoint) as checkpoint:
+            output = super().train(checkpoint, *arguments, **options)
         if self._ends_task:
             self.strategy.end_task(self._task_batches())
-            if folder := self._checkpoint_of_the_weights():
-                self._save_finished_task(folder, self._uploads_checkpoints)
+            self._add_finished_task_to_checkpoint()
         return output
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Between tasks, it also saves the strategy, in the subfolder `_fastcl`."""
-        folder = Path(output_dir or self.args.output_dir or "")
-        super().save_model(output_dir, _internal_call)
-        if not self._is_training:
-            self._save_finished_task(folder, is_uploaded=False)
-        elif self.args.should_save:
-            files.remove_finished(folder)
 
     def get_batch_samples(self, *arguments: Any, **options: Any) -> Any:
         batches, item_count = super().get_batch_samples(*arguments, **options)
         bound, ranks = self.strategy.bound_model, self.strategy.bound_model.ranks
-        if (
-            self._is_plain
-            or len(batches) == ranks.size == 1 == self.args.gradient_accumulation_steps
-        ):
+        is_one_batch = ranks.size == self.args.gradient_accumulation_steps == 1
+        if self._is_plain or is_one_batch:  # Nothing is to be weighed.
             self._shares = iter(len(batches) * [(None, 1)])
             return batches, item_count
         with self.accelerator.autocast():
@@ -196,7 +161,7 @@ class ContinualTrainer(Trainer):
         weight, share = next(self._shares)
         batch = self._prepare_inputs(inputs)
         with self.accelerator.autocast():
-            self._settle_loss(batch)
+            self._lent_loss.review(batch)
             penalty = share * self.strategy.penalty(batch)
         if penalty.requires_grad:
             self.accelerator.backward(penalty)
@@ -204,7 +169,7 @@ class ContinualTrainer(Trainer):
 
         self._loss_weight = None if self._is_loss_scaled else weight
         try:
-            with self._prepared_once(inputs, batch):
+            with prepared_once(self, inputs, batch):
                 loss = super().training_step(model, inputs, *arguments, **options)
         finally:
             self._loss_weight = None
@@ -221,92 +186,6 @@ class ContinualTrainer(Trainer):
             logs["penalty"], self._penalties, self._steps = float(mean), 0, 0
         super().log(logs, *arguments, **options)
 
-    def _save_checkpoint(
-        self, model: nn.Module, trial: Any, *arguments: Any, **options: Any
-    ) -> None:
-        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-        folder, args = Path(self._get_output_dir(trial), name), self.args
-        # Ours comes first, since `Trainer` ends by deleting older checkpoints.
-        if not args.save_only_model:
-            is_uploaded = self._uploads_checkpoints
-            if self._is_sharded:
-                files.save_shards(folder, self.strategy, is_uploaded, args.should_save)
-            else:
-                state = self.strategy.state_dict()
-                files.save_state(folder, args.process_index, state, is_uploaded)
-        super()._save_checkpoint(model, trial, *arguments, **options)
-        self._checkpoints[self.state.global_step] = folder
-        if args.should_save:
-            files.mark_latest(folder.parent, name)
-
-    @property
-    def _uploads_checkpoints(self) -> bool:
-        return self.args.push_to_hub and "checkpoint" in str(self.args.hub_strategy).lower()
-
-    @property
-    def _is_sharded(self) -> bool:
-        return sharding_of(self.strategy.bound_model.module) is not None
-
-    def _save_finished_task(self, folder: Path, is_uploaded: bool) -> None:
-        if self.strategy.tasks_done and not self._is_plain:
-            rank = self.args.process_index
-            files.save_finished(folder, self.strategy, rank, self._is_sharded, is_uploaded)
-        elif self.args.should_save:
-            files.remove_finished(folder)
-
-    def _checkpoint_of_the_weights(self) -> Path | None:
-        """The one that holds the weights on which the task has ended."""
-        best = self.args.load_best_model_at_end and self.state.best_model_checkpoint
-        return Path(best) if best else self._checkpoints.get(self.state.global_step)
-
-    def _take_up_finished_task(self) -> None:
-        """A new strategy goes on from the one that was saved with the model."""
-        strategy, given = self.strategy, self._start_from
-        source = getattr(self.model, "name_or_path", "") if given is None else given
-        is_new = not (strategy.tasks_done or strategy.bound_model.steps_begun)
-        if given and not is_new:
-            raise ValueError(f"cannot start from {given}, since the strategy has learned already")
-        if not source or not is_new or self._is_plain:
-            return
-        try:
-            saved = files.load_finished(Path(source), self.args.process_index)
-            if isinstance(saved, dict):
-                strategy.load_state_dict(saved)
-        except ValueError as error:
-            raise ValueError(
-                f"{source} holds a finished task that this strategy cannot take up ({error}); "
-                "pass start_from=False to leave that task unprotected"
-            ) from error
-        if given and saved is None:
-            raise ValueError(f"cannot start from {given}, which holds no finished task")
-        self._shards_to_load = saved if isinstance(saved, Path) else None
-
-    def _lend_loss(self) -> None:
-        """A strategy that replays a loss takes the trainer's, unless it was given its own."""
-        bound = self.strategy.bound_model
-        needs_loss = bound.replays_loss and bound.loss.is_default
-        changes_loss = self.compute_loss_func is not None or self.label_smoother is not None
-        bound.trainer_loss = (
-            partial(subclasses.loss_of, self) if needs_loss and changes_loss else None
-        )
-        self._must_compare_losses = needs_loss and subclasses.is_overridden(self, "compute_loss")
-
-    def _settle_loss(self, batch: Batch) -> None:
-        """A subclass's loss may be the default one. That shows on the first batch."""
-        bound = self.strategy.bound_model
-        if not self._must_compare_losses:
-            return
-        self._must_compare_losses, bound.trainer_loss = False, None
-        bound.note_precision(is_training=True)
-        if all(bound.ranks.gather(subclasses.has_default_loss(self, bound, batch))):
-            return
-        if bound.ranks.size > 1:  # Ranks replay different numbers of batches.
-            raise ValueError(
-                f"{type(self).__name__} has a loss of its own, which may wait for the other "
-                "processes and so cannot be replayed; give the strategy that loss as loss="
-            )
-        bound.trainer_loss = partial(subclasses.loss_of, self)
-
     def _label_count(self, batch: Batch) -> Count:
         """Or that of the samples, for a batch that only a subclass can read."""
 
@@ -316,41 +195,14 @@ class ContinualTrainer(Trainer):
         found = Trials().attempt(count) if isinstance(batch, Mapping) else None
         return count_of(batch) if found is None else found
 
-    @contextlib.contextmanager
-    def _prepared_once(self, inputs: Any, batch: Batch) -> Iterator[None]:
-        """A subclass may do real work there, such as sampling the answers to its prompts."""
-        prepare = self._prepare_inputs
-        if subclasses.is_overridden(self, "_prepare_inputs"):
-            vars(self)["_prepare_inputs"] = lambda given: (
-                batch if given is inputs else prepare(given)
-            )
-        try:
-            yield
-        finally:
-            vars(self).pop("_prepare_inputs", None)
-
     def _begin(self) -> None:
         """By now the model is sharded, if it will be."""
         strategy = self.strategy
-        if self._shards_to_load:
-            strategy.load_checkpoint(self._shards_to_load)
+        self._load_shards()
         if not (strategy.is_protecting or isinstance(strategy, Naive) or strategy in _told):
             _told.add(strategy)
             if self.args.should_log:
                 _log.warning(_NOTHING_TO_PROTECT, type(strategy).__name__)
-
-    def _resume(self, folder: Path) -> None:
-        shards = files.find_shards(folder)
-        state = {} if shards else files.load_state(folder, self.args.process_index)
-        if (task := shards[1] if shards else state["tasks_done"]) < self.strategy.tasks_done:
-            raise ValueError(
-                f"{folder} is from task {task}, and the strategy is at task "
-                f"{self.strategy.tasks_done}; give each task its own output_dir"
-            )
-        if shards:
-            self._shards_to_load = shards[0]
-        else:
-            self.strategy.load_state_dict(state)
 
     @contextlib.contextmanager
     def _unscaled(self) -> Iterator[None]:
@@ -378,13 +230,7 @@ class ContinualTrainer(Trainer):
             self.accelerator.even_batches = even_batches
         seen = self.state.global_step * self.args.gradient_accumulation_steps
         count = len(loader) if has_length(loader) else seen  # A stream may not end.
-        return _OnCpu(loader, count, self._as_trained_on)
-
-    def _as_trained_on(self, inputs: Any) -> Batch:
-        if not subclasses.is_overridden(self, "_prepare_inputs"):
-            return inputs
-        with self.strategy.extra_pass():
-            return subclasses.twin_of(self)._prepare_inputs(inputs)
+        return _OnCpu(loader, count, partial(as_trained_on, self, self.strategy.bound_model))
 
     def _check_supported(self) -> None:
         refusals = {

@@ -161,6 +161,42 @@ def test_several_loaders_are_combined_as_in_training():
     assert [len(batch[key][0]) for key in "ab"] == [12, 12]
 
 
+@pytest.mark.parametrize("way", ["ckpt_path", "start_from"])
+@pytest.mark.parametrize("name", ["ewc exact", "gem", "lwf"])
+def test_the_next_task_goes_on_from_the_last_checkpoint(name, way, tmp_path):
+    torch.manual_seed(0)
+    model, tasks = Classifier(), [make_task(0, 32), make_task(1, 32)]
+    expected = learn(STRATEGIES[name](copy.deepcopy(model)), tasks)
+    callbacks = [StrategyCallback(STRATEGIES[name](model))]
+    trainer = lightning.Trainer(
+        max_epochs=1, default_root_dir=tmp_path, callbacks=callbacks, logger=False
+    )
+    trainer.fit(model, DataLoader(TensorDataset(*map(torch.cat, zip(*tasks[0], strict=True))), 16))
+    path = trainer.checkpoint_callback.best_model_path
+
+    if way == "ckpt_path":
+        callback = StrategyCallback(STRATEGIES[name](model := Classifier()))
+        fit(model, callback, tasks[1], checkpoint=path, epochs=2)
+    else:
+        model = Classifier.load_from_checkpoint(path)
+        fit(model, callback := StrategyCallback(STRATEGIES[name](model), start_from=path), tasks[1])
+    assert callback.strategy.tasks_done == 2
+    assert_same_weights(model, expected)
+
+
+def test_lbfgs_steps_as_in_the_plain_loop():
+    model, (first, second) = Classifier(), (make_task(0, 32), make_task(1, 32))
+    plain, ours = (STRATEGIES["gem"](own) for own in (copy.deepcopy(model), model))
+    for strategy in (plain, ours):
+        strategy.end_task(first)
+    optimizer = torch.optim.LBFGS(plain.model.parameters(), 0.1, max_iter=3)
+    for batch in second:
+        plain.step(batch, optimizer)
+    model.configure_optimizers = lambda: torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)
+    fit(model, StrategyCallback(ours), second)
+    assert_same_weights(model, plain.model)
+
+
 def test_loops_that_it_cannot_serve_are_refused():
     model = Classifier(fused=True)
     with pytest.raises(ValueError, match="two_step, call the strategy's hooks"):

@@ -211,7 +211,9 @@ def test_a_classifier_answers_as_it_did_and_learns_on(number, name, tmp_path):
         assert len(classifier.unlearn(x + 3, 6 * ["d"]).classes_) == 2
 
 
-@pytest.mark.parametrize(("folder", "count"), [("format-1", 8), ("format-2", 11), ("format-3", 5)])
+@pytest.mark.parametrize(
+    ("folder", "count"), [("format-1", 8), ("format-2", 11), ("format-3", 5), ("format-4", 3)]
+)
 def test_strategies_go_on_as_they_did(folder, count):
     stored = torch.load(STORED.with_name(folder) / "strategies.pt", weights_only=True)
     assert len(stored) == count

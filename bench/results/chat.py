@@ -102,7 +102,8 @@ def measure(method, folder, seed, _):
 
 
 def row(method):
-    trial = Trial(f"SmolLM2 on labels: {method}", partial(measure, method), {"steps": STEPS})
+    name, settings = f"SmolLM2 on labels: {method}", {"steps": STEPS}
+    trial = Trial(name, partial(measure, method), settings, needs_every_seed=method in METHODS)
 
     def seconds(key, digits):
         return Cell([trial], lambda runs: f"{runs[key].mean():.{digits}f}" if key in runs else "")

@@ -34,7 +34,8 @@ class Record:
     def missing_seeds(self, trial):
         """The first seed's time decides whether the others are due."""
         first = self.run_of(trial, SEEDS[0])
-        due = SEEDS if first and first["seconds"] < QUICK_SECONDS else SEEDS[:1]
+        is_quick = first and first["seconds"] < QUICK_SECONDS
+        due = SEEDS if is_quick or trial.needs_every_seed else SEEDS[:1]
         return [seed for seed in due if not self.run_of(trial, seed)]
 
     def figures_of(self, trial):

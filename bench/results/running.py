@@ -35,7 +35,7 @@ def run_missing(trials, record, data, work, jobs):
                     record.add(trial, seed, outcome := future.result())
                     checkpoint_of(trial, seed, work).unlink(missing_ok=True)
                     print(f"{trial.name}, seed {seed}: {outcome['seconds']} s", flush=True)
-                    if seed == SEEDS[0]:
+                    if seed == SEEDS[0] and not trial.needs_every_seed:  # Those are under way.
                         submit(trial, record.missing_seeds(trial))
         finally:
             pool.shutdown(cancel_futures=True)

@@ -14,6 +14,7 @@ class Trial:
     measure: Callable = dataclasses.field(compare=False)
     # What the name leaves unsaid. Runs that were made with other values do not count.
     settings: dict = dataclasses.field(default_factory=dict, compare=False)
+    needs_every_seed: bool = dataclasses.field(default=False, compare=False)  # however slow it is
 
 
 @dataclasses.dataclass(frozen=True)

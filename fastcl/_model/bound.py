@@ -1,6 +1,5 @@
 """The one owner of the user's model, which knows how to read each kind of its batches."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -38,7 +37,6 @@ from fastcl._model.parameters import dtype_of
 from fastcl._model.passes import start_run, trial_pass
 from fastcl._model.probes.batch_dims import NoCutError, probe_sample_dims
 from fastcl._model.probes.likelihood import check_known, from_own_loss, infer_likelihood
-from fastcl._model.probes.loss_weights import is_weighted_mean
 from fastcl._model.probes.model_loss import probe_model_loss
 from fastcl._model.probes.padding import (
     is_tokenized,
@@ -50,7 +48,7 @@ from fastcl._model.probes.padding import (
 from fastcl._model.probes.placement import Parts, probe_placement
 from fastcl._model.probes.trials import Trials
 from fastcl._model.runner import Runner
-from fastcl._model.whole import NO_CUT, as_item, count_of, holds_batches, opened
+from fastcl._model.whole import NO_CUT, count_of, holds_batches, opened
 from fastcl._precision import FLOATS, widened
 
 Replayed = tuple[Tensor, Any, Batch]  # a loss, and its two arguments
@@ -79,7 +77,7 @@ class BoundModel(Runner):
         given = {name: value for name, value in vars(batch_format).items() if value is not None}
         self.declared = self.latest_format = dataclasses.replace(self.declared, **given)
         self._formats: dict[Hashable, BatchFormat] = {}
-        self._regrouped: set[Hashable] = set()  # the kinds whose samples may form new batches
+        self.regrouped: set[Hashable] = set()  # the kinds whose samples may form new batches
 
     # Losses and outputs.
 
@@ -123,12 +121,12 @@ class BoundModel(Runner):
         if output.ndim <= 2:
             return wide
         loss = self.loss_for(batch)
-        found = self._likelihood(output, batch, loss, self._format_of(batch), Trials())
+        found = self._likelihood(output, batch, loss, self.format_of(batch), Trials())
         if found and (counted := loss.counted(found, output, batch)) is not None:
             ignored = ~counted.any(-1)
             ignored = ignored if found.dim is None else ignored.unsqueeze(found.dim)
             wide = wide.masked_fill(ignored, math.nan)
-        if self._format_of(batch).sample_dims == NO_CUT:
+        if self.format_of(batch).sample_dims == NO_CUT:
             return wide
         return samples_first(self.run, self.cut(batch, method), wide)
 
@@ -137,7 +135,7 @@ class BoundModel(Runner):
     def cut(self, batch: Batch, method: str) -> Samples:
         """For a method that cannot do without single samples."""
         try:
-            return self._cut(batch, for_any_batch=False)
+            return self.cut_if_confirmed(batch, for_any_batch=False)
         except NoCutError as error:
             raise NoCutError(
                 f"{method} needs single samples, and the batch cannot be cut into samples: "
@@ -149,23 +147,6 @@ class BoundModel(Runner):
     def cut_each(self, loader: Iterable[Batch], method: str) -> Iterator[Samples]:
         parts = (part for batch in batches_of(loader) for part in unpacked_texts(batch))
         return (self.cut(part, method) for part in parts)
-
-    def items_in(self, batch: Batch, collate: Collate | None) -> list[Samples]:
-        """What a memory keeps: samples if they are sure to stand alone, and else the batch."""
-        if self.declared.sample_dims != NO_CUT and not holds_objects(batch):
-            parts = [self._regroupable(part, collate) for part in unpacked_texts(batch)]
-            cut = [part for part in parts if part is not None]
-            if len(cut) == len(parts):
-                return cut
-        if collate is not None:
-            raise ValueError(
-                "collate= joins single samples, and these batches cannot be cut into samples, so "
-                "they are kept whole; leave it out, or name the samples' dimension with batch_dim="
-            )
-        if self._format_of(batch).sample_dims != NO_CUT:
-            self._check_runs_whole(batch)
-            self._record(batch, sample_dims=NO_CUT)
-        return [as_item(batch)]
 
     def size_of(self, batch: Batch) -> int:
         """The samples in it, with no probe: a guess, unless its format is known."""
@@ -190,12 +171,12 @@ class BoundModel(Runner):
         def with_loss(on_cpu: Parts) -> Tensor:
             return self.loss(self.run(placed := but_for(on_cpu)), placed)
 
-        on_cpu = () if device.type == "cpu" else self._format_of(batch).on_cpu
+        on_cpu = () if device.type == "cpu" else self.format_of(batch).on_cpu
         if on_cpu is None:
             uses = [with_loss] if tries_loss and not self.takes_model_loss(batch) else []
             with trial_pass(self.module):  # The batch may lack the labels that the loss needs.
                 on_cpu = probe_placement(batch, [*uses, lambda parts: self.run(but_for(parts))])
-            self._record(batch, on_cpu=on_cpu)
+            self.record(batch, on_cpu=on_cpu)
         return but_for(on_cpu or ())  # If nothing works, the caller meets the model's error.
 
     def place_samples(self, samples: Samples, stale: Collection[torch.dtype] = ()) -> Samples:
@@ -216,12 +197,12 @@ class BoundModel(Runner):
         return chunks
 
     def model_loss(self, batch: Mapping[str, Any]) -> ModelLoss:
-        known = self._format_of(batch)
+        known = self.format_of(batch)
         if known.model_loss is not None and known.label_shift is not None:
             return ModelLoss(known.model_loss, known.label_shift, known.virtual_tokens or 0)
         loss = self._probe_model_loss(batch, Trials())
         found = {"label_shift": loss.label_shift, "virtual_tokens": loss.virtual_tokens or None}
-        self._record(batch, model_loss=loss.formula, **found)
+        self.record(batch, model_loss=loss.formula, **found)
         return loss
 
     def likelihood(
@@ -247,11 +228,12 @@ class BoundModel(Runner):
             found = from_own_loss(self.run(batch))
         if found is None:
             return None if self.declared.likelihood else Likelihood(UNKNOWN, None)
-        self._record(batch, likelihood=found.kind, class_dim=found.dim)
+        self.record(batch, likelihood=found.kind, class_dim=found.dim)
         return found
 
-    def _cut(self, batch: Batch, for_any_batch: bool) -> Samples:
-        dims = self._format_of(batch).sample_dims
+    def cut_if_confirmed(self, batch: Batch, for_any_batch: bool) -> Samples:
+        """With `for_any_batch`, the samples must also bear any neighbours, in any order."""
+        dims = self.format_of(batch).sample_dims
         if isinstance(dims, str) or (holds_objects(batch) and not structure_of(batch)):
             is_declared = self.declared.sample_dims == NO_CUT
             raise NoCutError('batch_dim is "none"' if is_declared else "it has no part per sample")
@@ -267,59 +249,10 @@ class BoundModel(Runner):
         if (samples := Samples.of(batch)).size:
             with trial_pass(self.module):
                 samples = probe_sample_dims(samples, self._trial, for_any_batch)
-            self._record(batch, sample_dims=samples.dims)
+            self.record(batch, sample_dims=samples.dims)
         return samples
 
-    def _regroupable(self, batch: Batch, collate: Collate | None) -> Samples | None:
-        """The samples, if a new batch of them has the loss that training would give them."""
-        structure, dims = structure_of(batch), self._format_of(batch).sample_dims
-        if dims == NO_CUT:
-            return None
-        # With `collate` or `sample_dims`, the user has said so.
-        if collate or self.declared.sample_dims is not None:
-            with contextlib.suppress(NoCutError):
-                return self._cut(batch, for_any_batch=False)
-            return None
-        if self.trainer_loss is not None:
-            return None
-        if structure in self._regrouped:
-            known = Samples.along(batch, dims) if isinstance(dims, Mapping) else None
-            if known is not None:
-                return known
-        samples = Trials().attempt(self._cut, batch, True)
-        splits = samples is not None and self._loss_splits(samples)
-        if splits:
-            self._regrouped.add(structure)
-        return None if splits is False else samples
-
-    def _loss_splits(self, samples: Samples) -> bool | None:
-        """None if this batch shows nothing."""
-        if not samples.size:
-            return None
-        placed = self.place_samples(samples, FLOATS)
-        loss = self.loss_for(placed.batch)
-        with trial_pass(self.module):
-            if not loss.is_default:
-                return is_weighted_mean(loss, placed, self.run)
-            if not isinstance(loss, ModelLoss) or loss.is_exact:
-                return True
-            # A method that needs no labels may be given none, and then nothing is to be weighed.
-            return field_of(self.run(placed.batch), "loss") is None
-
-    def _check_runs_whole(self, batch: Batch) -> None:
-        """Raises the model's own error, which must not wait until the data is gone."""
-        has_loss = self.trainer_loss is not None or not self.loss.is_default
-        use, placed = self.replayed if has_loss else self.run, self.place(batch, FLOATS)
-        try:
-            with trial_pass(self.module, "own"):
-                use(placed)
-        except Exception:
-            if self.module.training:
-                raise
-            with trial_pass(self.module, "train"):  # A detector has a loss only while it trains.
-                use(placed)
-
-    def _format_of(self, batch: Batch) -> BatchFormat:
+    def format_of(self, batch: Batch) -> BatchFormat:
         if (structure := structure_of(batch)) not in self._formats:
             for part in self.declared.on_cpu or ():
                 if part not in dict(leaves(batch)):
@@ -327,8 +260,8 @@ class BoundModel(Runner):
         self.latest_format = self._formats.setdefault(structure, self.declared)
         return self.latest_format
 
-    def _record(self, batch: Batch, **found: Any) -> None:
-        self.latest_format = dataclasses.replace(self._format_of(batch), **found)
+    def record(self, batch: Batch, **found: Any) -> None:
+        self.latest_format = dataclasses.replace(self.format_of(batch), **found)
         self._formats[structure_of(batch)] = self.latest_format
 
     def _trial(self, batch: Batch) -> tuple[Any, Callable[[], Tensor]]:
@@ -346,7 +279,7 @@ class BoundModel(Runner):
         """None if the loss ignores this whole batch, which then shows nothing."""
         found = infer_likelihood(output, batch, loss, known, trials)
         if found and None in (known.likelihood, known.class_dim):
-            self._record(batch, likelihood=found.kind, class_dim=found.dim or "none")
+            self.record(batch, likelihood=found.kind, class_dim=found.dim or "none")
         return found
 
     def _padded(self, groups: list[Samples]) -> list[Samples]:
@@ -358,7 +291,7 @@ class BoundModel(Runner):
             return groups
         longest = {name: max(entry[name] for entry in lengths) for name in lengths[0]}
         names = [name for name in longest if any(entry[name] < longest[name] for entry in lengths)]
-        known = self._format_of(groups[0].batch).harmless_padding
+        known = self.format_of(groups[0].batch).harmless_padding
         harmless = dict.fromkeys(names, known) if isinstance(known, bool) else dict(known or {})
         if self.declared.harmless_padding is None and not harmless.keys() >= {*names}:
             shortest = min(groups, key=lambda group: sum(lengths_in(group).values())).take(slice(1))
@@ -366,7 +299,7 @@ class BoundModel(Runner):
             with trial_pass(self.module):
                 is_alike = probe_padding(*pair, self._trial)
             harmless = dict.fromkeys(names, is_alike) | harmless
-            self._record(groups[0].batch, harmless_padding=harmless)
+            self.record(groups[0].batch, harmless_padding=harmless)
         if not names or not all(map(harmless.get, names)):
             return groups
         return join_neighbours(padded(group, longest, self.module) for group in groups)

@@ -157,4 +157,5 @@ class Runner:
 
     def _group(self) -> Any:
         wrapper = distributed_wrapper(self.model)
-        return self.process_group or (wrapper.process_group if wrapper else None)
+        is_unnamed = self.process_group in (None, WORKS_ALONE)
+        return wrapper.process_group if wrapper and is_unnamed else self.process_group

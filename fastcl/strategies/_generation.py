@@ -17,6 +17,7 @@ Tokens = list[int]
 _AT_ONCE = 32  # Sampling keeps no activations, so it can take more than a training batch.
 _TEXT_LENGTH, _TURN_LENGTH = 32, 128  # A turn of a chat must have room to end.
 _PLAIN_EVERY = 4
+_QUIET_SECONDS = 2
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 # A model's own settings aim at good answers, and we want its whole distribution.
 _AS_PREDICTED = {"do_sample": True, "top_k": 0, "min_new_tokens": 1, "use_cache": True}
@@ -169,11 +170,13 @@ class _Ticks:
 
 
 def progress_bar(work: str, texts: int, is_shown: bool) -> Any:
-    """It appears only once the work has taken two seconds."""
+    """It appears only once the work has taken a while."""
     from tqdm import tqdm  # `import fastcl` needs only torch and NumPy.
 
     layout = "{l_bar}{bar}| {total} texts [{elapsed}<{remaining}]"
-    return tqdm(desc=work, total=texts, disable=not is_shown, delay=2, bar_format=layout)
+    return tqdm(
+        desc=work, total=texts, disable=not is_shown, delay=_QUIET_SECONDS, bar_format=layout
+    )
 
 
 def padded(texts: Sequence[Tokens], filler: int = 0, side: str = "right") -> tuple[Tensor, Tensor]:

@@ -95,7 +95,7 @@ class Strategy(Resumable):
             or for a mapping the model's own loss.
         seed: Of the strategy's own random generator; by default it follows `torch.manual_seed`.
         process_group: The ranks that train together; by default those of the model's wrapper.
-            Among several processes, `"alone"` says that this one trains a model of its own.
+            Among several processes, `"alone"` says that a bare module is this one's own.
         batch_dim: The dimension in which a batch's tensors have their samples, or 0 for those with
             too few. By default it is found by trying the model on a few samples. With `"none"`,
             a memory keeps whole batches.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastcl._checks import checked_callable, checked_count, checked_index
 from fastcl._model.batches import Batch, Collate, Samples, batches_of
 from fastcl._model.chunks import join_neighbours
+from fastcl._model.keeping import items_in
 from fastcl._model.parameters import dtype_of
 from fastcl._model.passes import Mode
 from fastcl.strategies._memory.draw import Draw, total_size, warn_if_scattered
@@ -130,7 +131,7 @@ class EpisodicStrategy(Strategy):
 
     def _items_in(self, loader: Iterable[Batch]) -> Iterator[Samples]:
         for batch in batches_of(loader):
-            yield from self.bound_model.items_in(batch, self._collate)
+            yield from items_in(self.bound_model, batch, self._collate)
 
     def _memory_mode(self) -> Mode:
         """For gradients on the memory. Nothing shows that a whole batch has a loss in eval mode."""

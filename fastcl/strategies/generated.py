@@ -37,6 +37,10 @@ class _Text(NamedTuple):
     log_probs: Tensor  # [T, K + 1]: theirs, and that of all the others together
     answer_start: int = 0  # in a chat, the index of the answer's first token
 
+    @property
+    def length(self) -> int:
+        return len(self.source) + len(self.tokens)
+
     def weights(self) -> Tensor:
         """An answer's first token settles what kind of answer it is, and so counts for more."""
         weights = torch.ones(len(self.tokens), device="cpu")
@@ -136,15 +140,12 @@ class GeneratedReplay(Strategy):
             return zero
         if not self._texts:
             self._catch_up()
-        lengths = [len(text.source) + len(text.tokens) for text in self._texts]
         sizes = (leaf.numel() for _, leaf in leaves(batch) if isinstance(leaf, Tensor))
         tokens = max(sizes, default=0)
-        usual = max(1, round(tokens * len(lengths) / sum(lengths)))
-        count = self.sample_size or min(usual, _MOST_DRAWN) * bound.ranks.size
-        drawn = self._drawn.get(bound, lambda: self._draw(count))
+        drawn = self._drawn.get(bound, lambda: self._draw(tokens))
         here = drawn[bound.ranks.rank :: bound.ranks.size]
-        longest = max((len(text.source) + len(text.tokens) for text in here), default=1)
-        parts = [here[part] for part in even_slices(len(here), max(1, tokens // longest))]
+        fitting = max(1, tokens // max(text.length for text in drawn))
+        parts = [here[part] for part in even_slices(len(here), fitting)]
         with bound.extra_pass():
             sums = piecewise(lambda i: self._divergence(parts[i]), len(parts), bound.module)
             total = sum(sums, zero)
@@ -153,9 +154,15 @@ class GeneratedReplay(Strategy):
     def after_step(self) -> None:
         self._drawn.clear()
 
-    def _draw(self, count: int) -> list[_Text]:
+    def _draw(self, tokens: int) -> list[_Text]:
+        """By default, as many as fit into one pass of so many tokens on each rank."""
         order = torch.randperm(len(self._texts), generator=self._generator, device="cpu")
-        return [self._texts[index] for index in order[:count].tolist()]
+        texts = [self._texts[index] for index in order.tolist()]
+        if self.sample_size:
+            return texts[: self.sample_size]
+        longest = texts[0].length  # The others are padded to it.
+        count = min(max(1, tokens // longest), _MOST_DRAWN) * self.bound_model.ranks.size
+        return [text for text in texts if text.length <= longest][:count]
 
     def _divergence(self, texts: list[_Text]) -> Tensor:
         """Summed over their tokens."""

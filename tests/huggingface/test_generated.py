@@ -11,7 +11,9 @@ from helpers import assert_near
 from strategy_cases import same_bits
 from transformer_cases import collate, in_batches, make_model, make_texts, make_tokenizer
 
-from fastcl.strategies import EWC, GeneratedReplay, generated
+from bench.results import general_questions
+from fastcl.strategies import EWC, GeneratedReplay, _generation, generated
+from fastcl.strategies._questions import QUESTIONS
 
 Small = partial(GeneratedReplay, memory_size=12, max_length=6, seed=0)
 GENERATING = ["causal", "llama", "translator"]
@@ -100,8 +102,9 @@ def test_it_resumes_exactly_and_samples_anew(kind):
     assert not same_bits(strategy.batches(), first)
 
 
-def test_a_stored_state_opens():
-    path = Path(__file__).parents[1] / "stored/format-3/generated.pt"
+@pytest.mark.parametrize("folder", ["format-3", "format-4"])
+def test_a_stored_state_opens(folder):
+    path = Path(__file__).parents[1] / "stored" / folder / "generated.pt"
     saved, strategy = torch.load(path, weights_only=True), Small(make_model("llama"), sample_size=2)
     strategy.model.load_state_dict(saved["model"])
     strategy.load_state_dict(saved["strategy"])
@@ -121,11 +124,14 @@ def test_it_leaves_the_model_and_the_global_generator():
 def test_a_pass_has_no_more_tokens_than_the_batch():
     strategy, sizes = Small(make_model("llama")), []
     strategy.sample()
-    strategy.model.lm_head.register_forward_hook(lambda *call: sizes.append(len(call[2])))
-    for tokens in (1, 21, 34):  # The longest text has 7.
-        strategy.penalty({"input_ids": torch.ones(1, tokens)})
+    strategy.model.lm_head.register_forward_hook(
+        lambda *call: sizes.append(call[2].shape[:2].numel())
+    )
+    for _ in range(20):
+        strategy.penalty({"input_ids": torch.ones(1, 34)})
         strategy.after_step()
-    assert sizes == [1, 3, 4]
+    assert len(sizes) == 20
+    assert 28 <= max(sizes) <= 34  # The longest text has 7.
 
 
 def words_of(strategy, tokenizer):
@@ -182,3 +188,119 @@ def test_its_texts_serve_another_strategy(kind):
 def test_refusals_name_the_cause(kind, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Small(make_model(kind), **options)
+
+
+def count_sampling(model):
+    calls, generate = [], model.generate
+    model.generate = lambda **options: calls.append(1) or generate(**options)
+    return calls
+
+
+def test_it_samples_only_for_a_task_that_comes():
+    calls, batches = (
+        count_sampling(model := make_model("llama")),
+        in_batches(make_texts("llama", 0), 8),
+    )
+    strategy = Small(model)
+    assert not calls
+    train(strategy, batches)
+    Small(model).load_state_dict(strategy.state_dict())
+    strategy.end_task([])
+    (resumed := Small(model)).load_state_dict(strategy.state_dict())
+    assert len(calls) == 1
+    assert abs(resumed.penalty(None).item()) < 1e-6
+    assert len(calls) == 2
+
+
+def test_a_change_before_it_has_sampled_is_named():
+    late, early = Small(model := make_model("llama")), Small(model)
+    early.sample()
+    with torch.no_grad():
+        model.lm_head.weight *= 2
+    assert early.penalty(None) > 1e-3
+    with pytest.warns(RuntimeWarning, match=r"lm_head\.weight has changed.*strategy\.sample\(\)"):
+        late.penalty(None)
+
+
+@pytest.mark.parametrize("is_shown", [False, True])
+def test_long_sampling_shows_its_progress(is_shown, capsys, monkeypatch):
+    monkeypatch.setattr(_generation, "_QUIET_SECONDS", 0)
+    Small(make_model("llama"), progress=is_shown).sample()
+    assert ("Sampling texts: 100%" in capsys.readouterr().err) == is_shown
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"min_p": 0.9},
+        {"typical_p": 0.2},
+        {"suppress_tokens": [3, 4]},
+        {"max_time": 1e-6},
+        {"num_beams": 2},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["llama", "translator", "lora"])
+def test_no_setting_of_the_model_changes_a_text(kind, setting):
+    plain, model = (make_model(kind.replace("lora", "llama"), kind == "lora") for _ in range(2))
+    vars(model.generation_config).update(setting)
+    assert same_bits(Small(model).batches(), Small(plain).batches())
+    assert all(getattr(model.generation_config, name) == value for name, value in setting.items())
+
+
+def test_every_prompt_is_used():
+    batches = Small(
+        make_model("llama"), memory_size=2, prompts=[[n] for n in range(3, 17)]
+    ).batches(1)
+    assert [int(batch["input_ids"][0, 0]) for batch in batches] == [*range(3, 17)]
+
+
+def test_a_folder_with_no_tokenizer_is_noticed(tmp_path, caplog):
+    config = transformers.Qwen2Config(
+        vocab_size=9,
+        hidden_size=4,
+        intermediate_size=4,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        eos_token_id=2,
+    )
+    transformers.Qwen2ForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="need tokenizer="):
+        Small(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), prompts=["a cat"])
+    assert "has no tokenizer that loads" in caplog.text
+
+
+def chatting():
+    """A model with a tokenizer for every byte."""
+    tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
+    tokenizer.chat_template = "{{ messages[0].content }}>"
+    config = transformers.GPT2Config(
+        vocab_size=len(tokenizer), n_embd=4, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1
+    )
+    return transformers.GPT2LMHeadModel(config).eval(), tokenizer
+
+
+def test_a_chat_model_is_asked_whole_questions():
+    model, tokenizer = chatting()
+    batches = Small(model, tokenizer=tokenizer).batches(1)
+    for index in (0, 1, 2, 4, 10):
+        asked = tokenizer(f"{QUESTIONS[index]}>", add_special_tokens=False)["input_ids"]
+        assert batches[index]["input_ids"][0, : len(asked)].tolist() == asked
+
+
+def test_the_first_token_of_an_answer_has_a_quarter_of_its_chats_weight():
+    model, tokenizer = chatting()
+    strategy, teacher = (
+        Small(model, 1, memory_size=1, tokenizer=tokenizer, prompts=["why"]),
+        copy.deepcopy(model),
+    )
+    tokens = strategy.batches()[0]["input_ids"]
+    torch.nn.init.normal_(model.transformer.ln_f.weight, std=30)
+    then, now = (own(tokens).logits[0].log_softmax(-1) for own in (teacher, model))
+    divergences = (then.exp() * (then - now)).sum(1)
+    assert_near(strategy.penalty(None), 0.75 * divergences.mean() + 0.25 * divergences[3], 2e-2)
+
+
+def test_the_benchmark_asks_no_question_that_is_shipped():
+    assert not {*general_questions.TEST, *general_questions.VALIDATION} & {*QUESTIONS}

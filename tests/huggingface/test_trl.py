@@ -26,11 +26,11 @@ def texts_of(task):
     return datasets.Dataset.from_dict({"text": texts})
 
 
-def train(kind, model, task, folder, packing, **options):
+def train(kind, model, task, folder, packing, bf16=False, **options):
     args = trl.SFTConfig(
         str(folder),
         use_cpu=True,
-        bf16=False,
+        bf16=bf16,
         packing=packing,
         max_length=12,
         optim="sgd",
@@ -89,3 +89,12 @@ def test_a_memory_holds_the_texts_of_packed_rows(tmp_path):
     losses = [replay.model(**batch, use_cache=False).loss for batch in batches]
     expected = sum(map(torch.mul, losses, counts)) / sum(counts)
     torch.testing.assert_close(replay.penalty(None), expected)
+
+
+@pytest.mark.parametrize("method", [Naive, Replay, GEM, LwF, GENERATED])
+def test_task_after_task_in_its_default_precision(method, tmp_path):
+    strategy = method(make_model("llama"))
+    for task in range(3):
+        train(Continual, strategy.model, task % 2, tmp_path, False, bf16=True, strategy=strategy)
+    assert strategy.tasks_done == 3
+    assert strategy.batch_format.sample_dims != "none"

@@ -83,7 +83,7 @@ def variant(rank, kind, name, how):
     if how in ("lora", "wrapped late"):
         model = transformer_cases.with_lora(model)
     if how.endswith("late"):  # Each rank learns the first task alone, on all of its data.
-        strategy, first = make(model, seed=0), 1
+        strategy, first = make(model, seed=0, process_group="alone"), 1
         for batch in steps_of(kind, 0, None):
             strategy.step(batch, torch.optim.SGD(model.parameters(), 0.1))
         strategy.end_task(loader_of(kind, 0, None))

@@ -1,5 +1,7 @@
 """Two gloo processes on loopback against one. A single pair of processes runs every job."""
 
+from functools import partial
+
 import pytest
 import torch
 from helpers import assert_near, ragged, reloaded
@@ -18,8 +20,9 @@ from strategy_cases import (
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fastcl.metrics import evaluate
 from fastcl.nn import GIM
-from fastcl.strategies import EWC, GEM, Replay
+from fastcl.strategies import EWC, GEM, Naive, Replay
 
 pytestmark = [pytest.mark.deep, pytest.mark.xdist_group("two processes")]
 
@@ -31,6 +34,7 @@ SHARDS = {
 }
 # Its labels are drawn per rank, so it agrees only in distribution.
 DETERMINED = [name for name in STRATEGIES if name != "ewc sampled"]
+WHOLE = {"gem": GEM, "replay": partial(Replay, sample_size=20)}
 WITH_IDLE_HEADS = ["gem", "replay", "ewc exact", "si", "embedding distance", *ONLINE]
 
 
@@ -142,7 +146,10 @@ def moved_to_one_process(rank, name):
     """The weights after one more task on both ranks, and in one process from their checkpoint."""
     torch.manual_seed(0)
     tasks = [make_task(index % 2, 32) for index in range(3)]
-    both, alone = STRATEGIES[name](wrapped(make_model(), rank)), STRATEGIES[name](make_model())
+    both, alone = (
+        STRATEGIES[name](wrapped(make_model(), rank)),
+        STRATEGIES[name](make_model(), process_group="alone"),
+    )
     learn(both, [[share(batch, rank) for batch in task] for task in tasks[:2]])
     both.save_checkpoint(name)
     alone.model.load_state_dict(both.model.module.state_dict())
@@ -150,6 +157,28 @@ def moved_to_one_process(rank, name):
     train(both, [share(batch, rank) for batch in tasks[2]])
     train(alone, tasks[2])
     return both.model.module.state_dict(), alone.model.state_dict()
+
+
+def scored(rank, shard):
+    torch.manual_seed(0)
+    model, batch = make_model(), [torch.cat(parts) for parts in zip(*make_task(0), strict=True)]
+    rows = slice(None) if rank is None else SHARDS[shard](rank)
+    return evaluate(wrapped(model, rank), [[part[rows] for part in batch]], metric=log_loss)
+
+
+def log_loss(logits, labels):
+    return nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
+def whole_batches(rank, name):
+    """One rank has two of the first task's batches, and the other has one."""
+    torch.manual_seed(0)
+    model, tasks = make_model(), [make_task(0, 40), make_task(1, 32)]
+    strategy = WHOLE[name](wrapped(model, rank), batch_dim="none", seed=0)
+    strategy.end_task(tasks[0] if rank is None else tasks[0][rank::2])
+    strategy.load_state_dict(reloaded(strategy.state_dict()))
+    train(strategy, [share(batch, rank) for batch in tasks[1]])
+    return model.state_dict()
 
 
 def misuse(rank):
@@ -164,6 +193,12 @@ def misuse(rank):
         "all empty": [error_of(lambda s=s: s.end_task([])) for s in (replay, ewc, gim)],
         "tasks done": [replay.tasks_done, ewc.tasks_done],
         "other rank": error_of(lambda: replay.load_state_dict(replay.state_dict() | other_rank)),
+        "bare": [
+            error_of(lambda: train(GEM(make_model()), make_task(0))),
+            error_of(lambda: EWC(make_model()).end_task(make_task(0))),
+            error_of(lambda: evaluate(make_model(), make_task(0))),
+        ],
+        "plain": error_of(lambda: learn(Naive(make_model()), [make_task(0)])),
         "part": error_of(lambda: GEM(nn.Sequential(replay.model))),
     }
 
@@ -180,6 +215,8 @@ JOBS = [
     (opposite_labels,),
     (growing_batches,),
     *((moved_to_one_process, name) for name in WITH_IDLE_HEADS),
+    *((scored, shard) for shard in SHARDS),
+    *((whole_batches, name) for name in WHOLE),
     (misuse,),
 ]
 
@@ -252,6 +289,16 @@ def test_a_checkpoint_opens_in_one_process(results, name):
     assert_equal_one_process(first, second, alone)
 
 
+@pytest.mark.parametrize("shard", SHARDS)
+def test_evaluate_scores_the_shards_of_all_ranks(results, shard):
+    assert results(scored, shard) == pytest.approx(2 * [scored(None, shard)])
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_whole_batches_on_two_ranks_equal_one(results, name):
+    assert_equal_one_process(*results(whole_batches, name), whole_batches(None, name))
+
+
 def test_misuse_is_named_on_every_rank(results):
     healthy, failed = results(misuse)
     assert all("rank 1 failed: TypeError" in message for message in healthy["one fails"])
@@ -261,6 +308,8 @@ def test_misuse_is_named_on_every_rank(results):
         assert all("loader yielded no samples" in message for message in errors["all empty"])
         assert errors["tasks done"] == [0, 0]
         assert "save and load one state per rank" in errors["other rank"]
+        assert all("has a bare module" in message for message in errors["bare"])
+        assert not errors["plain"]
         assert "must wrap the whole model" in errors["part"]
 
 

@@ -1,5 +1,6 @@
 """A strategy's own passes agree with the user's, whatever the model and the loop do."""
 
+import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,13 +8,30 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from helpers import assert_same_weights, reloaded
-from strategy_cases import METHODS, STRATEGIES, learn, make_model, make_task, same_bits, train
+from strategy_cases import (
+    METHODS,
+    STRATEGIES,
+    grown,
+    learn,
+    make_model,
+    make_task,
+    same_bits,
+    train,
+)
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from fastcl._model.passes import extra_pass
-from fastcl.strategies import SI, EmbeddingRegularization, LwF, OnlineReplay, Replay
+from fastcl.strategies import (
+    GEM,
+    SI,
+    DERPlusPlus,
+    EmbeddingRegularization,
+    LwF,
+    OnlineReplay,
+    Replay,
+)
 
 every_method = pytest.mark.parametrize("name", METHODS)
 
@@ -156,3 +174,90 @@ def test_a_closure_repeats_the_same_step():
     torch.testing.assert_close(
         si.state_dict()["path"]["2.bias"], bias.grad * (bias - model[2].bias)
     )
+
+
+class HalvesOnly(nn.Linear):
+    """As FlashAttention does, it refuses float32."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        assert output.dtype != torch.float32
+        return output
+
+
+@every_method
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_pass_has_the_precision_of_training(name, dtype):
+    def result(kind, context):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), kind(16, 4))
+        strategy, optimizer = METHODS[name](model), torch.optim.SGD(model.parameters(), 0.1)
+        for task in (make_task(0), make_task(1)):
+            for x, y in task:
+                optimizer.zero_grad()
+                with context():
+                    loss = strategy.penalty((x, y)) + cross_entropy(model(x), y)
+                loss.backward()
+                assert all(parameter.grad.any() for parameter in model.parameters())
+                strategy.before_step()
+                optimizer.step()
+                strategy.after_step()
+            strategy.load_state_dict(reloaded(strategy.state_dict()))
+            strategy.end_task(task)
+        return model
+
+    halved = result(HalvesOnly, lambda: torch.autocast("cpu", dtype))
+    assert_same_weights(halved, result(nn.Linear, contextlib.nullcontext), 0.03)
+
+
+def test_a_small_gradient_on_the_memory_survives_float16():
+    model, (x, y) = make_model(), make_task(0)[0]
+    gem = GEM(model, margin=0, loss=lambda output, batch: 1e-6 * cross_entropy(output, batch[1]))
+    with torch.autocast("cpu", torch.float16):
+        gem.end_task([(x, y)])
+        gem.penalty((x, y))
+    (-cross_entropy(model(x), y)).backward()
+    before = model[0].weight.grad.norm()
+    gem.before_step()
+    assert model[0].weight.grad.norm() < 0.02 * before
+
+
+def test_whatever_forward_changes_is_put_back():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 4)
+            self.calls, self.history, self.total = 0, [], torch.zeros(())
+            self.register_buffer("last", torch.zeros(()), persistent=False)
+
+        def forward(self, x):
+            self.calls += 1
+            self.history.append(1)
+            self.total += 1
+            self.last.fill_(1)
+            self.cache = x
+            return super().forward(x)
+
+    (replay := Replay(model := Counting(), chunk_size=5)).end_task(make_task(0))
+    replay.penalty(None).backward()
+    assert (model.calls, model.history, model.total, model.last) == (0, [], 0, 0)
+    assert not hasattr(model, "cache")
+
+
+def test_a_lone_sample_of_a_model_that_squeezes_enters_a_reservoir():
+    options = {
+        "forward": lambda m, b: m(b[0]).squeeze(),
+        "loss": lambda y, b: (y - b[1]).square().mean(),
+    }
+    der = DERPlusPlus(model := nn.Linear(3, 1), capacity=7, beta=0, **options)
+    for _ in range(20):
+        der.step((torch.randn(6, 3), torch.randn(6)), torch.optim.SGD(model.parameters(), 0))
+    model.bias.data += 2
+    assert der.penalty((torch.randn(6, 3), torch.randn(6))).item() == pytest.approx(0.5 * 4)
+
+
+def test_soft_labels_follow_a_head_that_grows():
+    model, x, shares = make_model(), torch.randn(6, 6), torch.randn(6, 4).softmax(1)
+    (replay := Replay(model)).end_task([(x, shares)])
+    model[2] = grown(model[2], 6)
+    expected = -(model(x).log_softmax(1)[:, :4] * shares).sum(1).mean()
+    torch.testing.assert_close(replay.penalty(None), expected)

@@ -5,12 +5,14 @@ from functools import partial
 
 import pytest
 import torch
-from strategy_cases import learn, make_model, make_task, same_bits
+from strategy_cases import learn, make_model, make_task, same_bits, train
+from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
-from torch.optim import SGD, Adam, AdamW, RMSprop
+from torch.optim import LBFGS, SGD, Adam, AdamW, RMSprop
 
-from fastcl.strategies import AGEM, GEM, _projecting
+from fastcl._model.gradients import FlatLayout
+from fastcl.strategies import AGEM, GEM, Naive, _projecting
 
 OPTIMIZERS = {
     "adam": partial(Adam, lr=0.02),
@@ -21,6 +23,7 @@ OPTIMIZERS = {
     "two rates": lambda ps: SGD([{"params": ps[:2], "lr": 0.5}, {"params": ps[2:]}], 0.01),
     "head alone": lambda ps: SGD(ps[2:], 0.1),
 }
+SEEDS = pytest.mark.parametrize("seed", range(4))
 
 
 def own_step(strategy, batch, optimizer):
@@ -81,3 +84,85 @@ def test_plain_sgd_projects_once(momentum, expected, monkeypatch):
     )
     gem.step(make_task(1)[0], SGD(gem.model.parameters(), 0.1, momentum))
     assert len(calls) == expected
+
+
+@SEEDS
+@pytest.mark.parametrize("take_step", [own_step, lambda strategy, *rest: strategy.step(*rest)])
+@pytest.mark.parametrize("method", [GEM, AGEM])
+def test_a_low_rate_holds_for_the_correction_too(method, take_step, seed):
+    torch.manual_seed(seed)
+    strategy = method(model := make_model().double())
+    old, new = ([(x.double(), y) for x, y in make_task(index)] for index in range(2))
+    learn(strategy, [10 * old])
+    groups = [{"params": model[0].parameters(), "lr": 1e-6}, {"params": model[2].parameters()}]
+    optimizer, before = Adam(groups, 1e-2), model[0].weight.detach().clone()
+    for batch in 10 * new:
+        take_step(strategy, batch, optimizer)
+    assert (model[0].weight - before).abs().max() < 3 * 30 * 1e-6
+
+
+@SEEDS
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+@pytest.mark.parametrize("method", [GEM, AGEM])
+def test_lbfgs_breaks_no_constraint(method, search, seed):
+    torch.manual_seed(seed)
+    strategy, weights = method(model := make_model()), list(model.parameters())
+    old, new = ([*map(torch.cat, zip(*make_task(index), strict=True))] for index in range(2))
+    train(strategy, 15 * [old])
+    strategy.end_task([old])
+    optimizer = LBFGS(weights, 0.1, max_iter=5, line_search_fn=search)
+    first_loss = cross_entropy(model(new[0]), new[1])
+    for _ in range(10):
+        row = torch.autograd.grad(cross_entropy(model(old[0]), old[1]), weights)
+        before = parameters_to_vector(weights).detach()
+        strategy.step(new, optimizer)
+        change = parameters_to_vector(weights) - before
+        assert torch.cosine_similarity(parameters_to_vector(row), change, 0) < 1e-3
+    assert cross_entropy(model(new[0]), new[1]) < first_loss / 2
+
+
+def test_lbfgs_takes_as_many_passes_as_in_plain_training():
+    def passes_of(step):
+        torch.manual_seed(0)
+        model, passes = make_model(), []
+        model.register_forward_pre_hook(lambda *_: passes.append(1))
+        step(model, make_task(0)[0], LBFGS(model.parameters(), max_iter=4))
+        return len(passes), model.state_dict()
+
+    def plain(model, batch, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := cross_entropy(model(batch[0]), batch[1])).backward()
+            return loss
+
+        optimizer.step(closure)
+
+    assert same_bits(passes_of(lambda model, *rest: Naive(model).step(*rest)), passes_of(plain))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_correction_below_the_rounding_of_half_weights_counts_on_average(dtype):
+    for change in (1e-4, -1e-4):
+        weights = torch.ones(100_000, dtype=dtype, requires_grad=True)
+        weights.grad = torch.zeros_like(weights)
+        FlatLayout([weights]).move_by(torch.full((100_000,), change), torch.Generator())
+        assert weights.detach().double().mean() - 1 == pytest.approx(change, rel=0.15)
+
+
+@SEEDS
+def test_the_steps_of_bfloat16_weights_hardly_raise_the_memorys_loss(seed):
+    def total_rise(project_step):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 4)).bfloat16()
+        x, y = torch.randn(64, 64).bfloat16(), torch.arange(64) % 4
+        (gem := GEM(model, margin=0, project_step=project_step)).end_task([(x, y)])
+        weights, total = list(model.parameters()), 0
+        optimizer = AdamW(weights, 2e-4)
+        for _ in range(20):
+            row = parameters_to_vector(torch.autograd.grad(cross_entropy(model(x), y), weights))
+            before = parameters_to_vector(weights).detach().double()
+            gem.step((x, (y + 1) % 4), optimizer)
+            total += row.double() @ (parameters_to_vector(weights).detach().double() - before)
+        return total
+
+    assert total_rise(True) < 0.1 * total_rise(False)

@@ -14,6 +14,7 @@ from fastcl._devices import sent
 from fastcl._model.batches import Batch, Collate, Samples, copied, leaves
 from fastcl._model.bound import BoundModel
 from fastcl._model.chunks import even_slices, join_neighbours, padded_cat
+from fastcl._model.keeping import items_in
 from fastcl._model.parameters import dtype_of
 from fastcl._model.passes import outside_inference_mode, trial_pass
 from fastcl._model.probes.trials import Trials
@@ -111,7 +112,7 @@ class Reservoir:
         """
         if torch.is_grad_enabled() and not self._model.is_repeating:
             self._step.get(self._model, self._start_step)
-            for items in self._model.items_in(batch, self.collate or self._model.collate):
+            for items in items_in(self._model, batch, self.collate or self._model.collate):
                 self._offered.append(stored(items, copy=True))
                 self._chunk_size.see_batch(items.size)
 
