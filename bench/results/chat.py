@@ -77,7 +77,7 @@ def is_in_words(reply):
     return "_" not in reply and len(re.findall(r"[A-Za-z]+", reply)) >= 3
 
 
-def run(make, folder, seed, split="test"):
+def run(make, schedule, folder, seed, split="test"):
     """The figures, and the replies. With no strategy to `make`, it scores the model as it comes."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -90,37 +90,47 @@ def run(make, folder, seed, split="test"):
         start = time.process_time()
         strategy = make(model, collate(train[:BATCH_SIZE]))
         figures["start_seconds"] = time.process_time() - start
-        figures["step_seconds"] = fine_tune(strategy, train, collate, STEPS, BATCH_SIZE, RATE, seed)
+        figures["step_seconds"] = fine_tune(
+            strategy, train, collate, STEPS, BATCH_SIZE, RATE, seed, schedule
+        )
     replies = replies_to(model.eval(), tokenizer, QUESTIONS[split])
     figures["words"] = sum(map(is_in_words, replies)) / len(replies)
     figures["labels"] = label_accuracy(model, scored)
     return figures, replies
 
 
-def measure(method, folder, seed, _):
-    return {"figures": run(METHODS.get(method), folder, seed)[0]}
+def measure(method, schedule, folder, seed, _):
+    return {"figures": run(METHODS.get(method), schedule, folder, seed)[0]}
 
 
-def row(method):
-    name, settings = f"SmolLM2 on labels: {method}", {"steps": STEPS}
-    trial = Trial(name, partial(measure, method), settings, needs_every_seed=method in METHODS)
+def row(method, schedule="constant"):
+    name, settings = (
+        f"SmolLM2 on labels: {method}" + ", linear" * (schedule == "linear"),
+        {"steps": STEPS},
+    )
+    trial = Trial(
+        name, partial(measure, method, schedule), settings, needs_every_seed=method in METHODS
+    )
 
     def seconds(key, digits):
         return Cell([trial], lambda runs: f"{runs[key].mean():.{digits}f}" if key in runs else "")
 
     shares = percent(trial, "labels"), percent(trial, "words")
-    return [method, *shares, seconds("start_seconds", 0), seconds("step_seconds", 1)]
+    rate = {"constant": "Constant", "linear": "Falling"}[schedule] * (method in METHODS)
+    return [method, rate, *shares, seconds("start_seconds", 0), seconds("step_seconds", 1)]
 
 
 TABLES = {
     "chat": [
         [
             "Method",
+            "Rate",
             "Right label, %",
             "General questions answered in words, %",
             "Start, s",
             "Step, s",
         ],
         *map(row, ("Untrained", "Plain training", "`GeneratedReplay`", "LwF")),
+        *(row(method, "linear") for method in ("Plain training", "`GeneratedReplay`")),
     ]
 }

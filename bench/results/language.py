@@ -94,7 +94,7 @@ class Clock(transformers.TrainerCallback):
         self.times.append(time.process_time())
 
 
-def fine_tune(strategy, texts, collate, steps, batch_size, rate, seed):
+def fine_tune(strategy, texts, collate, steps, batch_size, rate, seed, schedule="constant"):
     """Returns a step's median seconds."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {"learning_rate": rate, "max_steps": steps, "save_strategy": "no", "seed": seed}
@@ -103,7 +103,7 @@ def fine_tune(strategy, texts, collate, steps, batch_size, rate, seed):
             per_device_train_batch_size=batch_size,
             use_cpu=True,
             disable_tqdm=True,
-            lr_scheduler_type="constant",
+            lr_scheduler_type=schedule,
             **settings,
         )
         trainer = ContinualTrainer(

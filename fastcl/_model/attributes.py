@@ -1,5 +1,6 @@
 """What a model's `forward` may change on its modules, and how to keep that from lasting."""
 
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,9 +26,12 @@ class Attributes:
 
     def restore(self) -> None:
         for module, attributes in zip(self._modules, self._attributes, strict=True):
-            if vars(module).keys() != attributes.keys():
-                vars(module).clear()
-            vars(module).update(attributes)
+            current = vars(module)
+            current.update(attributes)
+            for name in (
+                current.keys() - attributes.keys() if len(current) > len(attributes) else ()
+            ):
+                del current[name]
         for module, buffers in self._buffers:
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
@@ -37,14 +41,22 @@ class Attributes:
 
         Restoring such values in place instead would break a backward pass that has yet to run.
         """
-        for module, attributes in zip(self._modules, self._attributes, strict=True):
-            for name in attributes.keys() - _OF_EVERY_MODULE:
-                # Pruning and weight normalisation keep the `weight` that they compute here.
-                if isinstance(attributes[name], _MAY_CHANGE) and name != "weight":
-                    vars(module)[name] = _copied(attributes[name])
+        for module, name, value in self._changeable:
+            vars(module)[name] = _copied(value)
         for module, buffers in self._buffers:
             for name in buffers.keys() - weights_among_buffers(module):
                 module._buffers[name] = _copied(buffers[name])
+
+    @cached_property
+    def _changeable(self) -> list[tuple[nn.Module, str, Any]]:
+        # Pruning and weight normalisation keep the `weight` that they compute among these.
+        return [
+            (module, name, attributes[name])
+            for module, attributes in zip(self._modules, self._attributes, strict=True)
+            if len(attributes) > len(_OF_EVERY_MODULE)
+            for name in attributes.keys() - _OF_EVERY_MODULE
+            if isinstance(attributes[name], _MAY_CHANGE) and name != "weight"
+        ]
 
 
 def _copied(value: Any) -> Any:

@@ -267,6 +267,8 @@ def storable(
 
 def copied(batch: Batch) -> Batch:
     """For a pass of its own, since a model may change its input in place."""
+    if type(batch) in (tuple, list) and all(type(part) is Tensor for part in batch):
+        return type(batch)(map(Tensor.clone, batch))  # the usual batch, in a third of the time
 
     def copy_of(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

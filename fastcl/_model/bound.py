@@ -90,7 +90,7 @@ class BoundModel(Runner):
     def loss_of(self, output: Any, batch: Batch) -> Tensor:
         loss = field_of(output, "loss") if self.takes_model_loss(batch) else None
         try:
-            with self.precision.in_force():
+            with self.precision.in_force(self.module):
                 loss = self.loss_for(batch)(output, batch) if loss is None else loss
         except NoLossError as refusal:  # Keeping the cause would have kept its frames' tensors.
             self._probe_model_loss(batch, trials := Trials())

@@ -8,6 +8,8 @@ _PACKING_INTEGERS = torch.int16, torch.int32
 
 def is_quantized(module: nn.Module) -> bool:
     """Whether it holds such a matrix itself. Counters and labels are int64, and masks are bool."""
+    if type(module).__module__.startswith("torch.nn.modules."):  # None of torch's own does.
+        return False
     tensors = *module._parameters.values(), *module._buffers.values()
     return any(tensor is not None and _is_packed(tensor) for tensor in tensors)
 

@@ -1,6 +1,6 @@
 """A model's parameters, and values kept for each, which must follow it as it grows or moves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +19,23 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    return next((parameter.device for parameter in _parameters_in(model)), torch.device("cpu"))
 
 
 def dtype_of(model: nn.Module) -> torch.dtype | None:
     """The dtype of its parameters, if they share one."""
-    dtypes = {parameter.dtype for parameter in model.parameters()}
+    dtypes = {parameter.dtype for parameter in _parameters_in(model)}
     return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _parameters_in(module: nn.Module) -> Iterator[Tensor]:
+    """With any repeats. `parameters()` builds each one's name, and takes three times as long."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            yield parameter
+    for child in module._modules.values():
+        if child is not None:
+            yield from _parameters_in(child)
 
 
 def fits_within(old: Sequence[int], new: Sequence[int]) -> bool:

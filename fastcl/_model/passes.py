@@ -140,9 +140,12 @@ class _ExtraPass:
 def _trains(module: nn.Module, mode: Mode) -> bool:
     if is_quantized(module):  # In eval mode, it may repack its weights for inference, for good.
         return True
-    if mode == "eval" or isinstance(module, nn.SyncBatchNorm):  # Ranks run different passes.
+    if mode == "eval":
         return False
-    if mode == "own with running statistics" and isinstance(module, _BatchNorm):
+    # Ranks run different passes, and so cannot share statistics.
+    if isinstance(
+        module, _BatchNorm if mode == "own with running statistics" else nn.SyncBatchNorm
+    ):
         return False
     return mode == "train" or module.training
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastcl._model.batches import map_leaves
+from fastcl._model.parameters import device_of
 from fastcl._precision import autocast_in_force
 
 # It lifts a gradient above float16's underflow, as a scaler does, and leaves ample room above.
@@ -26,12 +27,10 @@ class Precision:
     def __init__(self) -> None:
         self.dtype: torch.dtype | None = None  # of the autocast, if there is any
         self.has_seen_training = False
-        self._device_type = "cpu"
 
-    def note(self, device: torch.device, is_training: bool) -> None:
-        self._device_type = device.type
+    def note(self, model: nn.Module, is_training: bool) -> None:
         if is_training or not self.has_seen_training:
-            self.dtype, self.has_seen_training = autocast_in_force(device.type), is_training
+            self.dtype, self.has_seen_training = _autocast_on(model), is_training
 
     def state(self) -> str | None:
         """The dtype's name, "off", or None before any training."""
@@ -46,10 +45,10 @@ class Precision:
             precision.dtype, precision.has_seen_training = _DTYPES[state], True
         return precision
 
-    def in_force(self) -> AbstractContextManager[Any]:
-        if autocast_in_force(self._device_type) == self.dtype:
+    def in_force(self, model: nn.Module) -> AbstractContextManager[Any]:
+        if _autocast_on(model) == self.dtype:
             return contextlib.nullcontext()
-        return torch.autocast(self._device_type, self.dtype, enabled=self.dtype is not None)
+        return torch.autocast(device_of(model).type, self.dtype, enabled=self.dtype is not None)
 
     def loss_scale(self, model: nn.Module) -> int:
         return _LOSS_SCALE if self.dtype == torch.float16 or _casts_itself(model) else 1
@@ -63,6 +62,11 @@ class Precision:
             return leaf.to(dtype) if is_widened else leaf
 
         return output if dtype is None else map_leaves(narrowed, output)
+
+
+def _autocast_on(model: nn.Module) -> torch.dtype | None:
+    is_any_on = torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+    return autocast_in_force(device_of(model).type) if is_any_on else None  # The device takes time.
 
 
 def _casts_itself(model: nn.Module) -> bool:

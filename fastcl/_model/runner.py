@@ -82,7 +82,7 @@ class Runner:
         return device_of(self.module)
 
     def note_precision(self, is_training: bool) -> None:
-        self.precision.note(self.device, is_training)
+        self.precision.note(self.module, is_training)
 
     def extra_pass(self, mode: Mode = "eval") -> contextlib.AbstractContextManager[None]:
         return extra_pass(self.module, mode)
@@ -98,7 +98,7 @@ class Runner:
 
     def call(self, forward: Forward, batch: Batch) -> Any:
         """Under the precision of training, and with no other care."""
-        with self.precision.in_force():
+        with self.precision.in_force(self.module):
             output = forward(self.module, batch)
         if not torch.is_grad_enabled():
             torch.clear_autocast_cache()  # Weights that it has cast now would have no gradient.

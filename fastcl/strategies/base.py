@@ -328,6 +328,7 @@ class Strategy(Resumable):
 
     def _batch_loss(self, batch: Batch) -> Tensor:
         bound = self.bound_model
+        sharding_of(bound.module)  # It refuses what is unsupported, ahead of an obscure error.
         bound.note_precision(is_training=True)
         output = bound.forward(bound.model, batch)
         if may_be_sharded() and bound.takes_model_loss(batch) and field_of(output, "loss") is None:

@@ -20,7 +20,7 @@ _Weighted = tuple[Tensor, Tensor]
 def true_labels(model: BoundModel, output: Any, samples: Samples) -> tuple[Objectives, int] | None:
     """Each sample's loss as if alone: a batch's mean may weight its samples unequally."""
     if model.trainer_loss is None:
-        with model.precision.in_force():
+        with model.precision.in_force(model.module):
             found = model.loss_for(samples.batch).per_sample(output, samples)
     else:
         found = None if samples.size > 1 else (model.replayed(samples.batch)[0][None], 1)
