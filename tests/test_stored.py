@@ -36,6 +36,7 @@ FROZEN = {
     "pickle-1": "63a3871a30f0a0a7",
     "pickle-2": "c835e48d403891aa",
     "pickle-3": "b8c39c87f29f673e",
+    "strategy-pickle-1": "6c4b8f59f2d680d6",
 }
 
 

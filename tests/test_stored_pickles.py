@@ -1,6 +1,7 @@
 """What the releases pickled opens, and answers as it did.
 
-`pickle-1` is from commit 2316f51, `pickle-2` from 4efdf8d, and `pickle-3` from f4cbd25.
+`pickle-1` is from commit 2316f51, `pickle-2` from 4efdf8d, and `pickle-3` and
+`strategy-pickle-1` from f4cbd25.
 """
 
 import json
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from commands import run
+from helpers import assert_near
 
 from fastcl.estimators import load
 
@@ -117,3 +119,15 @@ def test_a_stored_record_of_files_still_serves(tmp_path, monkeypatch, capsys):
     assert "not counted twice: b (10)" in run(capsys, "learn m.pt b.csv --class b").out
     run(capsys, "unlearn m.pt b.csv --class b")
     assert load("m.pt").classes_.tolist() == ["a"]
+
+
+@pytest.mark.parametrize("name", ["gem", "replay", "der++", "ewc exact", "lwf"])
+def test_a_strategy_goes_on_as_it_did(name):
+    saved = torch.load(STORED / "strategy-pickle-1/strategies.pt", weights_only=True)[name]
+    strategy, batch = pickle.loads(saved["pickle"]), saved["batch"]
+    weights = [weight for weight in strategy.model.parameters() if weight.requires_grad]
+    strategy.step(batch, torch.optim.SGD(weights, 0))
+    assert_near(weights[0].grad, saved["gradient"], 1e-3)
+    strategy.end_task([batch])
+    strategy.load_state_dict(pickle.loads(pickle.dumps(strategy)).state_dict())
+    assert strategy.step(batch, torch.optim.SGD(weights, 0)).isfinite()

@@ -57,6 +57,9 @@ class Runner:
         self.step_follows_gradient = False  # It moves the weights straight down their gradient.
         self._warned: set[str] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"trainer_loss": None}  # The next trainer lends its own.
+
     def bind(self, model: nn.Module) -> None:
         self.model, self.module = model, unwrapped(model)
 

@@ -13,7 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fastcl._model import snapshot
 from fastcl._stored import classifiers
+from fastcl._stored.strategies import SharedWeight
 
 _RECORDS = {
     "fastcl.nn._convolutions": ["ConvolutionFeatures"],
@@ -58,6 +60,7 @@ def register_old_names() -> None:
         modules[name] = types.ModuleType(name)
         vars(modules[name]).update(classes)
     sys.modules.update(modules)
+    vars(snapshot)["_Shared"] = SharedWeight
 
 
 def upgraded(attributes: dict[str, Any], name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:

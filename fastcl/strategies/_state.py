@@ -19,6 +19,7 @@ from fastcl._model.precision import Precision
 from fastcl._model.sharding import Sharding, sharding_of, whole_shape
 from fastcl._model.wrappers import parameters_by_name
 from fastcl._ranks import Ranks
+from fastcl._stored.strategies import upgraded
 from fastcl.strategies import _checkpoint
 from fastcl.strategies._extra_state import copied, unsaved_attributes, warn_of_unsaved
 from fastcl.strategies._memory.reservoir import Reservoir
@@ -36,6 +37,9 @@ class Resumable:
         self._names = Names()
         self._adapters: Adapters | None = None  # those that acted when the last task ended
         self._holds_shards = sharding_of(bound_model.module) is not None
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(upgraded(attributes))
 
     @property
     def generator(self) -> torch.Generator:
