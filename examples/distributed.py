@@ -48,7 +48,8 @@ for task in range(strategy.tasks_done, task_count):
     torch.save({name: part.state_dict() for name, part in parts.items()}, draft)
     draft.replace(folder / f"task{task}-rank{rank}.pt")
 
+accuracy = evaluate(model, [(x[rank::size], y[rank::size])], process_group=dist.group.WORLD)
 if rank == 0:
-    print(f"accuracy {evaluate(model, [(x, y)]):.2f}")
+    print(f"accuracy {accuracy:.2f}")
 dist.destroy_process_group()
 time.sleep(0.5)  # Python may abort if it exits while gloo's threads still hold tensors.

@@ -14,6 +14,10 @@ _Value = TypeVar("_Value")
 _FAILED, _WAITING = -1, 2**62  # below and above every request
 
 
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
 class Ranks:
     """`device` is this rank's own, through which NCCL sends everything."""
 

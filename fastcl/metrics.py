@@ -24,7 +24,7 @@ from fastcl._model.defaults import check_default_format
 from fastcl._model.outputs import logits_of
 from fastcl._model.runner import WORKS_ALONE
 from fastcl._model.sharding import sharding_of
-from fastcl._ranks import ALONE, Ranks
+from fastcl._ranks import ALONE, Ranks, process_count
 from fastcl._tally import HIGHER_IS_BETTER, Metric, Tally
 
 Matrix = Any  # Nested lists, an array or a tensor.
@@ -133,12 +133,12 @@ def evaluate(
             `"mse"`, `"mae"`, or `metric(output, target)`, which gives the values to average.
         ignore_index: The accuracies leave out targets with this value.
         batch_format: What you know about the batches, as for a strategy.
-        process_group: The ranks whose loaders count together, all of which must call this; by
-            default those of the model's wrapper. With `"alone"`, only this loader counts.
+        process_group: The ranks whose loaders count together, all of which must call this, or
+            `"alone"`. Among several processes it must be given, unless the model is sharded.
     """
     bound = BoundModel(model, forward, None, process_group, batch_format)
     tally = Tally(metric, ignore_index)
-    ranks = ALONE if process_group == WORKS_ALONE else _ranks_of(bound)
+    ranks = _ranks_of(bound)
     with kept_random_state(bound.device), bound.extra_pass():
         ranks.together(lambda: _add_up(tally, bound, loader, target, callable(metric)))
     tally.pool(ranks)
@@ -146,10 +146,19 @@ def evaluate(
 
 
 def _ranks_of(model: BoundModel) -> Ranks:
+    """Those whose loaders count together."""
+    if model.process_group == WORKS_ALONE:
+        return ALONE
     if sharding := sharding_of(model.module):  # It stays closed, so that FSDP itself runs.
         return Ranks(sharding.ranks.group, model.device)
-    model.require_known_ranks("evaluate")
-    return model.ranks
+    if model.process_group is None and process_count() > 1:
+        # A wrapper does not tell, since one rank may well score a whole loader by itself.
+        raise ValueError(
+            f"{process_count()} processes are running, and evaluate cannot tell whether its loader "
+            "is one rank's shard; call it on all with process_group=torch.distributed.group.WORLD, "
+            'or pass process_group="alone" to score this loader by itself'
+        )
+    return Ranks(model.process_group, model.device)
 
 
 def _add_up(

@@ -15,9 +15,9 @@ from fastcl._model.losses import CrossEntropy, Loss, LossFunction, UserLoss
 from fastcl._model.parameters import device_of
 from fastcl._model.passes import Mode, extra_pass, start_run
 from fastcl._model.precision import Precision
-from fastcl._model.sharding import Sharding, Sums, may_be_sharded, sharding_of
+from fastcl._model.sharding import Sharding, Sums, sharding_of
 from fastcl._model.wrappers import distributed_wrapper, unwrapped
-from fastcl._ranks import ALONE, Ranks
+from fastcl._ranks import ALONE, Ranks, process_count
 
 WORKS_ALONE = "alone"  # as `process_group`
 
@@ -128,9 +128,9 @@ class Runner:
 
     def require_known_ranks(self, user: str) -> None:
         """A bare module may be one rank's copy or a model of its own, and nothing shows which."""
-        if self.sharding or not may_be_sharded() or self._group() is not None:
+        if self.sharding or self._group() is not None:
             return
-        if (count := torch.distributed.get_world_size()) > 1:
+        if (count := process_count()) > 1:
             raise ValueError(
                 f"{count} processes are running, and {user} has a bare module; pass the "
                 "DistributedDataParallel model, or process_group= for the ranks that share it, or "

@@ -139,7 +139,7 @@ class Resumable:
             "autocast": self.bound_model.precision.state(),
             "adapters": self._adapters and self._adapters.names,
         }
-        if not _is_built_in(type(self)):
+        if not is_built_in(type(self)):
             state["extends"] = _built_in_name(type(self))
         if reservoirs := self._reservoirs():
             state["reservoirs"] = {name: kept.state_dict() for name, kept in reservoirs.items()}
@@ -177,7 +177,7 @@ class Resumable:
     def _unsaved(self) -> list[str]:
         """Attributes that hold tensors, if the user's subclass makes no attempt to save any."""
         cls = type(self)
-        if _is_built_in(cls) or overrides(cls, "get_extra_state") or overrides(cls, "state_dict"):
+        if is_built_in(cls) or overrides(cls, "get_extra_state") or overrides(cls, "state_dict"):
             return []
         # A built-in method that the class extends saves the private attributes.
         private = ("_",) if overrides(cls, "_state") else ()
@@ -205,7 +205,7 @@ def _check_source(cls: type, state: Mapping[str, Any]) -> None:
     # A subclass and the built-in method that it extends can take each other's state, since format
     # 1 has the former under the latter's name.
     source, name = state["strategy"], cls.__name__
-    is_another_subclass = "extends" in state and not _is_built_in(cls) and source != name
+    is_another_subclass = "extends" in state and not is_built_in(cls) and source != name
     if state.get("extends", source) != _built_in_name(cls) or is_another_subclass:
         raise ValueError(f"state is from {source}, not from {name}")
     if ("extra" in state) != overrides(cls, "get_extra_state"):
@@ -231,8 +231,8 @@ def _check_shapes(parameters: ByName, shapes: Mapping[str, list[int]]) -> None:
 
 
 def _built_in_name(cls: type) -> str:
-    return next(base.__name__ for base in cls.__mro__ if _is_built_in(base))
+    return next(base.__name__ for base in cls.__mro__ if is_built_in(base))
 
 
-def _is_built_in(cls: type) -> bool:
+def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("fastcl.")

@@ -21,7 +21,7 @@ from fastcl._model.sharding import may_be_sharded, sharding_of
 from fastcl._model.whole import NO_CUT
 from fastcl._model.wrappers import check_supported, unwrapped
 from fastcl._precision import as_real, without_autocast
-from fastcl.strategies._state import Resumable, overrides
+from fastcl.strategies._state import Resumable, is_built_in, overrides
 from fastcl.strategies._stepping import (
     OptimizerCheck,
     accelerated_backward,
@@ -141,8 +141,8 @@ class Strategy(Resumable):
         if batch_dim is not None:
             dim = batch_dim if batch_dim == NO_CUT else checked_index("batch_dim", batch_dim, 8)
             self.batch_format = BatchFormat(sample_dims=dim)
-        is_own = not type(self).penalty.__module__.startswith("fastcl.")
-        self.bound_model.penalty_reads_batch = is_own or self._penalty_reads_batch
+        reads_batch = self._penalty_reads_batch or not is_built_in(type(self))
+        self.bound_model.penalty_reads_batch = reads_batch
         self._optimizer_check = OptimizerCheck(self.bound_model.module)
         self._has_seen_targets = self._is_accumulating = False
 

@@ -369,9 +369,12 @@ def test_only_this_module_needs_transformers():
 
 
 def run_on_this_rank(folder):
-    """Each memory holds its whole task, so only the draws of EWC's labels depend on the ranks."""
+    """Each memory holds its whole task, so only the draws of EWC's labels depend on the ranks.
+
+    `Naive` is left out, since it accumulates as `Trainer` does.
+    """
     distances, rank = {}, int(os.environ["RANK"])
-    for name in (name for name in NAMES if name != "ewc sampled"):
+    for name in (name for name in NAMES if name not in ("ewc sampled", "naive")):
         size = 1 if name in ONLINE else 2  # A reservoir takes the ranks' samples in turn.
         settings = {
             "per_device_train_batch_size": size,
@@ -385,7 +388,8 @@ def run_on_this_rank(folder):
         by_trainer(strategy, [second], folder / name, **saving, **settings)
         trainer = make_trainer(resumed, second, folder / name, **settings)
         trainer.train(resume_from_checkpoint=str(folder / name / "checkpoint-2"))
-        alone = by_plain_loop(build(name, "causal", True), tasks)
+        (single := build(name, "causal", True)).process_group = "alone"
+        alone = by_plain_loop(single, tasks)
         distances[name] = [distance(own.model, alone) for own in (strategy, resumed)]
     (folder / f"rank{rank}.json").write_text(json.dumps(distances))
 
@@ -401,7 +405,7 @@ def test_two_processes_equal_one_also_when_resumed(tmp_path):
     assert result.returncode == 0, result.stderr
     for rank in range(2):
         distances = json.loads((tmp_path / f"rank{rank}.json").read_text())
-        assert len(distances) == len(NAMES) - 1
+        assert len(distances) == len(NAMES) - 2
         assert {name: own for name, own in distances.items() if max(own) > 1e-5} == {}
 
 

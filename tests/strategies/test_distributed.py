@@ -163,7 +163,10 @@ def scored(rank, shard):
     torch.manual_seed(0)
     model, batch = make_model(), [torch.cat(parts) for parts in zip(*make_task(0), strict=True)]
     rows = slice(None) if rank is None else SHARDS[shard](rank)
-    return evaluate(wrapped(model, rank), [[part[rows] for part in batch]], metric=log_loss)
+    group = None if rank is None else torch.distributed.group.WORLD
+    return evaluate(
+        wrapped(model, rank), [[part[rows] for part in batch]], metric=log_loss, process_group=group
+    )
 
 
 def log_loss(logits, labels):
@@ -196,8 +199,11 @@ def misuse(rank):
         "bare": [
             error_of(lambda: train(GEM(make_model()), make_task(0))),
             error_of(lambda: EWC(make_model()).end_task(make_task(0))),
-            error_of(lambda: evaluate(make_model(), make_task(0))),
         ],
+        "shard": error_of(lambda: evaluate(replay.model, make_task(0))),
+        "alone": error_of(
+            lambda: rank or evaluate(replay.model, make_task(0), process_group="alone")
+        ),
         "plain": error_of(lambda: learn(Naive(make_model()), [make_task(0)])),
         "part": error_of(lambda: GEM(nn.Sequential(replay.model))),
     }
@@ -309,7 +315,8 @@ def test_misuse_is_named_on_every_rank(results):
         assert errors["tasks done"] == [0, 0]
         assert "save and load one state per rank" in errors["other rank"]
         assert all("has a bare module" in message for message in errors["bare"])
-        assert not errors["plain"]
+        assert "cannot tell whether its loader is one rank's shard" in errors["shard"]
+        assert not errors["plain"] + errors["alone"]
         assert "must wrap the whole model" in errors["part"]
 
 
