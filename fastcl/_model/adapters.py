@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 _REMEDY = (
     "keep one adapter for all tasks, or build a new strategy after the change and call its "
-    "end_task first; the methods with a memory allow any change, as does GeneratedReplay after its sample()"
+    "end_task first; the methods with a memory allow any change, as does GeneratedReplay "
+    "after its sample()"
 )
 
 
