@@ -67,7 +67,13 @@ def focal(logits, labels):
 )
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [(Trainer, "llama"), (Trainer, "tagger"), (Focal, "classifier"), (OnPolicy, "causal")],
+    [
+        (Trainer, "llama"),
+        (Trainer, "tagger"),
+        (Trainer, "classifier"),
+        (Focal, "classifier"),
+        (OnPolicy, "causal"),
+    ],
 )
 def test_naive_is_the_plain_trainer(kind, name, settings, tmp_path):
     def result(make):

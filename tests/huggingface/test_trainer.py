@@ -21,6 +21,7 @@ from fastcl.huggingface import ContinualTrainer
 from fastcl.strategies import EWC, GEM, GeneratedReplay, Naive, Replay
 
 NAMES = [name for name in STRATEGIES if "two-step" not in name]
+PROTECTING = [name for name in NAMES if name != "naive"]
 EXACT_FISHER = "ewc exact", "online ewc"  # One backward pass per token and word is slow.
 RATE, CLIP = 0.2, 0.5
 
@@ -93,14 +94,17 @@ def tasks_of(kind):
 )
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(own, marks=pytest.mark.deep if own in EXACT_FISHER else ()) for own in NAMES],
+    [
+        pytest.param(name, marks=pytest.mark.deep if name in EXACT_FISHER else ())
+        for name in PROTECTING
+    ],
 )
 def test_four_micro_batches_equal_one_batch_in_a_plain_loop(name, kind, has_lora, tmp_path):
+    """`Naive` accumulates as `Trainer` does, and test_any_trainer.py holds it to that."""
     tasks = tasks_of(kind)
     model = by_trainer(build(name, kind, has_lora), tasks, tmp_path)
     assert distance(model, by_plain_loop(build(name, kind, has_lora), tasks)) < 1e-5
-    if name != "naive":
-        assert distance(model, by_plain_loop(build("naive", kind, has_lora), tasks)) > 1e-4
+    assert distance(model, by_plain_loop(build("naive", kind, has_lora), tasks)) > 1e-4
 
 
 @pytest.mark.parametrize("kind", ["classifier", "tagger", "causal", "translator"])
