@@ -79,7 +79,8 @@ def test_what_is_not_finite_reaches_no_other_sequence(device, op, make, assert_e
     inputs = make(33 if op is flat_lstm else 9, 2, dtype=torch.float32, device=device)
     with fastcl.backend("torch"):
         incoming = [torch.randn_like(result) for result in op(**inputs)]
-        expected = results_and_gradients(inputs, None, incoming, op=op)
+        exact = {name: value.cpu().double() for name, value in inputs.items()}  # cuDNN takes TF32.
+        expected = results_and_gradients(exact, None, incoming, op=op)
     inputs["x"][0, 0, 0], incoming[0][1] = math.nan, value
     actual = results_and_gradients(inputs, None, incoming, op=op)
     assert actual[0][0].isnan().all()
