@@ -9,17 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastcl._errors import SettingError, one_line
 from fastcl._precision import FLOATS, at_least_float32, may_mix
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-
-class SettingError(ValueError):
-    """A run that cannot run as asked. The message is one line, and names the cause."""
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200]
 
 
 def check_tensors(*arguments: tuple[str, Any, str]) -> dict[str, int]:

@@ -10,7 +10,7 @@ import torch
 
 from bench.results.record import SEEDS
 from bench.timing import processor
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 
 
 def run_missing(trials, record, data, work, jobs):

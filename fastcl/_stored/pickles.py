@@ -5,28 +5,13 @@ that `save` would have written.
 """
 
 import dataclasses
-import importlib
-import sys
-import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from fastcl._model import snapshot
 from fastcl._stored import classifiers
-from fastcl._stored.strategies import SharedWeight
 
-_RECORDS = {
-    "fastcl.nn._convolutions": ["ConvolutionFeatures"],
-    "fastcl.nn._reservoir": ["RandomFeatures"],
-    "fastcl.estimators.knowledge": ["Knowledge"],
-    "fastcl.estimators.models": ["GimModel", "SequenceModel", "VectorModel"],
-}
-_MOVED = {
-    "fastcl.estimators.recipe": "fastcl.estimators.gim.recipe",
-    "fastcl.estimators.saved_model": "fastcl.estimators.gim.saved_model",
-}
 _TALLIES = "lengths", "roughness", "files"
 
 
@@ -37,30 +22,14 @@ class Record:
         raise AttributeError(name)
 
 
-class _Tally(dict[tuple[int, Any], float]):
+class Tally(dict[tuple[int, Any], float]):
     """A weight for each class and item."""
 
     def columns(self) -> list[list[Any]]:
         return [[label for label, _ in self], [item for _, item in self], [*self.values()]]
 
 
-class _Moved(types.ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # Tools that walk all modules must not set off an import.
-            raise AttributeError(name)
-        return getattr(importlib.import_module(_MOVED[self.__name__]), name)
-
-
-def register_old_names() -> None:
-    """`pickle` finds a module in `sys.modules`, as soon as it has imported `fastcl`."""
-    modules: dict[str, types.ModuleType] = {name: _Moved(name) for name in _MOVED}
-    contents: dict[str, dict[str, type]] = {"fastcl.estimators._tally": {"Tally": _Tally}}
-    contents |= {name: dict.fromkeys(classes, Record) for name, classes in _RECORDS.items()}
-    for name, classes in contents.items():
-        modules[name] = types.ModuleType(name)
-        vars(modules[name]).update(classes)
-    sys.modules.update(modules)
-    vars(snapshot)["_Shared"] = SharedWeight
+ConvolutionFeatures = RandomFeatures = Knowledge = GimModel = SequenceModel = VectorModel = Record
 
 
 def upgraded(attributes: dict[str, Any], name: str, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastcl._model import snapshot
 from fastcl._model.parameters import Watched
 from fastcl._model.precision import Precision
 
@@ -14,6 +15,9 @@ class SharedWeight(Watched):
         if "parameter" in attributes:
             attributes["weight"] = attributes.pop("parameter")
         vars(self).update(attributes)
+
+
+vars(snapshot)["_Shared"] = SharedWeight
 
 
 def upgraded(attributes: dict[str, Any]) -> dict[str, Any]:

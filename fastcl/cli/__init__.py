@@ -7,17 +7,17 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from fastcl._checks import SettingError
-from fastcl._installation import setup_problem
-from fastcl.data import DataError
+from fastcl._errors import SettingError
+from fastcl.cli import _arguments, _run_arguments
 
 __all__ = ["main"]
 
-# Each is a module beside this one, with `add_arguments` and `execute`.
+# Each is a module beside this one, with an `execute`. It is imported only to run.
 _COMMANDS = {
     "learn": "Teach a model the classes of some files, and keep those that it knows.",
+    "evaluate": "Say how good a model of some files is, with whole recordings held out.",
     "predict": "Label files, or a live stream, with a saved model.",
     "unlearn": "Take back files or models that a model has learned.",
     "merge": "Add up models that have learned apart.",
@@ -35,6 +35,12 @@ _EXAMPLES = {
         "model.pt april.csv --test held-out.csv",
         "model.pt --forget idle --rename jog=run",
         "phone.pt may.csv --like model.pt",
+    ],
+    "evaluate": [
+        "recordings/ --window 50,100,200 --report page.html",
+        "walks.csv --window 100 --by person",
+        "recordings/ --window 100 --by 'subject(\\d+)'",
+        "held-out/ --model model.pt --json",
     ],
     "unlearn": ["model.pt april.csv", "model.pt phone.pt"],
     "merge": ["all.pt model.pt phone.pt"],
@@ -68,11 +74,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             epilog=_examples_of(name),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if name in argv[:1]:
-            command = importlib.import_module(f"{__name__}.{name}")
-            command.add_arguments(subparser)
+        add_arguments = getattr(_run_arguments if name == "run" else _arguments, name, None)
+        if add_arguments:
+            add_arguments(subparser)
     arguments = vars(parser.parse_args(argv))
-    name = arguments.pop("command")
+    return _execute(arguments.pop("command"), arguments)
+
+
+def _execute(name: str, arguments: dict[str, Any]) -> int:
+    from fastcl._installation import setup_problem  # These import torch.
+    from fastcl.data import DataError
 
     if name in ("run", "report") and not all(map(importlib.util.find_spec, _EXTRA)):
         return _fail(
@@ -83,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if isinstance(sys.stdout, io.TextIOWrapper):  # A label may not fit the terminal's encoding.
             sys.stdout.reconfigure(errors="backslashreplace")
-        command.execute(**arguments)
+        importlib.import_module(f"{__name__}.{name}").execute(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         _flush_or_drop()

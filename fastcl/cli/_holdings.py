@@ -162,10 +162,10 @@ def files_of(data: Recordings, first: Path) -> list[File]:
     firsts = [int(data.starts[samples].min()) for samples in every]
     ends = [int((data.starts[samples] + data.lengths[samples]).max()) for samples in every]
     spans = zip([0, *ends], [*firsts[1:], len(data.frames)], strict=False)
-    files = []
+    files, are_windows = [], data.are_windows()
     for (path, labels), samples, span in zip(by_path.items(), every, spans, strict=True):
         groups = [Group(label, _name(path, label), np.array(own)) for label, own in labels.items()]
-        is_cut = "start" in data.keys and data.keys["start"][samples[0]] is not None
+        is_cut = are_windows[samples[0]]
         files.append(File(groups, int(data.lengths[samples[0]]) if is_cut else 0, *span))
     return files
 

@@ -1,7 +1,8 @@
-"""Teaches a model what has been read, and tests it."""
+"""Teaches a model what has been read."""
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,12 @@ import numpy as np
 from tqdm import tqdm
 
 from fastcl.cli._holdings import Holdings, files_of
-from fastcl.cli._reading import (
-    answers_for,
-    check_fit,
-    in_lots,
-    inputs_for,
-    note,
-    notes,
-    warnings_as_notes,
-)
+from fastcl.cli._notes import note, notes, warnings_as_notes
+from fastcl.cli._reading import check_fit, in_lots, inputs_for
 from fastcl.data._labels import Array, label_order, label_text
 from fastcl.data.recordings import Recordings, TableOptions
 from fastcl.estimators.base import PROGRESS_LAYOUT
 from fastcl.estimators.provenance import Source
-
-_MOST_VALUES_FOR_LIMIT, _LEAST_SAMPLES_FOR_LIMIT = 2**24, 1000
 
 
 def teach(
@@ -34,7 +26,9 @@ def teach(
     notes([*data.notes, *(() if data.channels else data.outline().doubts())])
     check_fit(classifier, data, path)
 
-    is_new, sources = _unheld(classifier, data, path, options, weight or 1.0)
+    recorded = classifier.provenance_.sources if hasattr(classifier, "provenance_") else ()
+    is_new, sources, remarks = unheld(recorded, data, path, options, weight or 1.0)
+    notes(remarks)
     labels, known = np.array(data.labels), {*texts_of(getattr(classifier, "classes_", []))}
     is_known = np.isin(labels, [*known])
     _show("New classes", labels[is_new & ~is_known])
@@ -61,11 +55,10 @@ def teach(
     classifier.provenance_ = classifier.provenance_.with_sources(sources)
 
 
-def _unheld(
-    classifier: Any, data: Recordings, path: Path, options: TableOptions, weight: float
-) -> tuple[Array, list[Source]]:
-    """Which samples are in neither the model nor an earlier file, and their record."""
-    recorded = classifier.provenance_.sources if hasattr(classifier, "provenance_") else ()
+def unheld(
+    recorded: Sequence[Source], data: Recordings, path: Path, options: TableOptions, weight: float
+) -> tuple[Array, list[Source], list[str]]:
+    """Which samples are neither `recorded` nor in an earlier file; their record; and notes."""
     holdings = Holdings(recorded, data, options.hop or options.window or 0)
     is_new, sources, remarks = np.ones(len(data.labels), bool), [], []
     for file in files_of(data, path):
@@ -83,8 +76,7 @@ def _unheld(
         labels = {group.label for group in file.groups}
         if others := {*texts_of([each.source.label for each in found])} - labels:
             remarks.append(f"The model holds rows of {file.groups[0].name} as {min(others)!r}.")
-    notes(remarks)
-    return is_new, sources
+    return is_new, sources, remarks
 
 
 def _show(title: str, labels: Array) -> None:
@@ -104,38 +96,6 @@ def _note_spellings(known: list[str], new: list[str]) -> None:
     for label in new:
         if (other := spellings.setdefault(meaning(label), label)) != label:
             note(f"{label!r} and {other!r} are two classes. To join them, use --rename.")
-
-
-def tested(
-    classifier: Any, data: Recordings, source: Any, false_refusals: float | None
-) -> list[str]:
-    """Returns the lines on its recall, and on the limit that it has set."""
-    notes(data.notes)
-    classes, truth = texts_of(classifier.classes_), np.array(data.labels)
-    given = np.concatenate(
-        [
-            np.where(np.isnan(chances).any(1), "", np.array(classes)[chances.argmax(1)])
-            for _, chances, _ in answers_for(classifier, data, source)
-        ]
-    )
-    width, lines = max(map(len, truth)), ["Recall on the test data:"]
-    for label in sorted({*truth.tolist()}, key=label_order):
-        hits, hint = given[truth == label] == label, "" if label in classes else ", not learned"
-        lines.append(f"  {label:<{width}}  {hits.mean():6.1%} of {len(hits):,}{hint}")
-    if false_refusals is not None:
-        _set_limit(classifier, data, np.isin(truth, classes).nonzero()[0], false_refusals)
-        lines.append(f"The limit on novelty is {classifier.max_novelty:.5g}.")
-    return lines
-
-
-def _set_limit(classifier: Any, data: Recordings, rows: Array, false_refusals: float) -> None:
-    """Windows may overlap, so of very many only evenly spaced ones are copied."""
-    if not len(rows):
-        raise ValueError("the test data has no sample of a known class to set the limit on")
-    values = int(data.lengths[rows].sum()) * data.frames.shape[1]
-    step = max(min(values // _MOST_VALUES_FOR_LIMIT, len(rows) // _LEAST_SAMPLES_FOR_LIMIT), 1)
-    with warnings_as_notes():
-        classifier.set_max_novelty(inputs_for(classifier, data, rows[::step]), false_refusals)
 
 
 def texts_of(labels: Any) -> list[str]:

@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 
-from fastcl._checks import SettingError, one_line
-from fastcl.cli._reading import note
+from fastcl._errors import SettingError, one_line
+from fastcl.cli._notes import note
 from fastcl.data import DataError
 from fastcl.data.storage import draft_of
 

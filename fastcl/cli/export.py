@@ -1,15 +1,9 @@
 """`fastcl export`."""
 
-import argparse
 from pathlib import Path
 
-from fastcl._checks import SettingError
+from fastcl._errors import SettingError
 from fastcl.estimators import load
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="A model from `fastcl learn` or `fastcl run`.")
-    parser.add_argument("out", type=Path, help="The .onnx file to write, or to replace.")
 
 
 def execute(model: Path, out: Path) -> None:

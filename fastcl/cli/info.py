@@ -1,13 +1,7 @@
 """`fastcl info`."""
 
-import argparse
-
-from fastcl._checks import SettingError
+from fastcl._errors import SettingError
 from fastcl._installation import describe_installation, setup_problem
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
 
 
 def execute() -> None:

@@ -1,14 +1,8 @@
 """`fastcl list`."""
 
-import argparse
-
 from fastcl.experiments.methods import METHODS
 from fastcl.experiments.scenarios import OWN_KINDS, SCENARIOS
 from fastcl.experiments.scenarios.scenario import own_presets
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
 
 
 def execute() -> None:

@@ -1,17 +1,10 @@
 """`fastcl merge`."""
 
-import argparse
 from pathlib import Path
 
-from fastcl._checks import SettingError
+from fastcl._errors import SettingError
 from fastcl.cli._updating import save, updating
 from fastcl.estimators import load
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("out", type=Path, help="A new file, or one of the models.")
-    add("models", type=Path, nargs="+", help="Models of one seed and shape.")
 
 
 def execute(out: Path, models: list[Path]) -> None:

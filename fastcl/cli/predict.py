@@ -1,6 +1,5 @@
 """`fastcl predict`."""
 
-import argparse
 import math
 import sys
 from pathlib import Path
@@ -9,40 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from fastcl._checks import SettingError, checked_device
+from fastcl._checks import checked_device
+from fastcl._errors import SettingError
 from fastcl.cli._live import predict_live
+from fastcl.cli._notes import notes
 from fastcl.cli._output import make_room_for, write_out
-from fastcl.cli._reading import add_table_arguments, answers_for, notes, table_options
+from fastcl.cli._reading import answers_for, table_options
+from fastcl.cli._strangers import DEAD, UNLIKE, is_dead, note_on_units
 from fastcl.cli._teaching import texts_of
 from fastcl.data import DataError
+from fastcl.data._labels import Array
 from fastcl.data.any_file import read_paths
+from fastcl.data.recordings import Recordings
 from fastcl.data.spreadsheets import as_csv
 from fastcl.data.storage import write_text
 from fastcl.estimators import load
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "model", type=Path, help="A model from `fastcl learn`, or from a run; or that run's folder."
-    )
-    add("files", type=Path, nargs="+", help="Files or folders, or - for a table on standard input.")
-    add(
-        "--smoothing",
-        type=float,
-        metavar="WINDOWS",
-        help="How long a class usually lasts in a stream. Default: 5. 0 turns smoothing off.",
-    )
-    add("--novelty", action="store_true", help="Add a column that is high for unknown classes.")
-    add(
-        "--max-novelty",
-        type=float,
-        metavar="X",
-        help="Give no label where the novelty is above X. Default: the model's own limit, if any.",
-    )
-    add("--out", type=Path, metavar="CSV", help="The file to write. Default: standard output.")
-    add("--device", default="cpu", help="Where a GIM computes, such as cuda:1. Default: cpu.")
-    add_table_arguments(parser)
 
 
 def execute(
@@ -95,6 +75,7 @@ def execute(
     classes = texts_of(classifier.classes_)
     has_failed = np.isnan(probabilities)
     is_refused = has_failed | (novelties > (math.inf if max_novelty is None else max_novelty))
+    is_refused |= _noted_strangers(classifier, data, novelties)
 
     def unless_refused(values: Any) -> list[Any]:
         return [
@@ -121,6 +102,20 @@ def execute(
             f"{files[0]}: {has_failed.sum():,} sequences have no label, since the model "
             f"diverges on them; the first is {has_failed.argmax()}"
         )
+
+
+def _noted_strangers(classifier: Any, data: Recordings, novelties: Array) -> Array:
+    """Notes what is unlike every class. Returns which windows come from a dead sensor."""
+    if classifier.usual_ranges() is None:
+        return np.zeros(len(novelties), bool)
+    are_dead = data.are_windows() & (novelties > UNLIKE)
+    are_dead[are_dead] = [*map(is_dead, data.series(are_dead), novelties[are_dead])]
+    texts = [
+        DEAD.format(are_dead.sum()) if are_dead.any() else None,
+        note_on_units(classifier, data.frames, novelties[~are_dead]),
+    ]
+    notes([*filter(None, texts)])
+    return are_dead
 
 
 def _agreement(pairs: list[tuple[Any, Any]], known: set[str]) -> str:

@@ -1,18 +1,12 @@
 """`fastcl report`."""
 
-import argparse
 from pathlib import Path
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl.cli._output import make_room_for
 from fastcl.data import DataError
 from fastcl.experiments.results import load_results
 from fastcl.experiments.running.folder import new_folder
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="A run's folder.")
-    parser.add_argument("--out", type=Path, help="An .html file or a folder. Default: under runs/.")
 
 
 def execute(folders: list[Path], out: Path | None) -> None:

@@ -1,32 +1,24 @@
 """`fastcl unlearn`."""
 
-import argparse
 import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fastcl._progress import progress
 from fastcl.cli._holdings import Holdings, as_recordings, files_of
+from fastcl.cli._notes import warnings_as_notes
 from fastcl.cli._reading import (
-    add_table_arguments,
     check_fit,
     in_lots,
     inputs_for,
     table_options,
-    warnings_as_notes,
 )
 from fastcl.cli._updating import save, updating
 from fastcl.data import DataError
 from fastcl.data.any_file import read_paths
 from fastcl.estimators import load
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", type=Path, help="The model's file, which is updated in place.")
-    add("files", type=Path, nargs="+", help="What it has learned, or merged models (.pt).")
-    add_table_arguments(parser)
 
 
 def execute(model: Path, files: list[Path], **flags: Any) -> None:
@@ -52,7 +44,7 @@ def execute(model: Path, files: list[Path], **flags: Any) -> None:
 def _unlearn(classifier: Any, path: Path, flags: dict[str, Any]) -> None:
     """The record says which of its rows the model holds, as what class and at what weight."""
     options = table_options(classifier, [path], flags)
-    if not (options.default_label or path.is_dir()):
+    if not options.default_label:
         options = dataclasses.replace(options, default_label=path.name)
     data = read_paths([path], options, is_training=True)
     check_fit(classifier, data, path)
@@ -70,7 +62,7 @@ def _unlearn(classifier: Any, path: Path, flags: dict[str, Any]) -> None:
     weights = np.concatenate([np.full(len(each.starts), each.source.weight) for each in found])
     record = classifier.provenance_.without_sources(each.source for each in found)
     with warnings_as_notes():
-        for rows in in_lots(held, np.arange(len(weights))):
+        for rows in progress("Unlearning", in_lots(held, np.arange(len(weights)))):
             labels = [held.labels[row] for row in rows]
             classifier.unlearn(inputs_for(classifier, held, rows), labels, weights[rows])
     classifier.provenance_ = record.only(classifier.classes_.tolist())

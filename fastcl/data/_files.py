@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl.data.samples import DataError
 
 AnyPath = str | os.PathLike[str]

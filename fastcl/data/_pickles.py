@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl.data.samples import DataError
 
 _ALLOWED = re.compile(

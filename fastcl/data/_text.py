@@ -8,11 +8,17 @@ import numpy as np
 
 from fastcl.data._files import LARGEST_TEXT, check_size
 from fastcl.data._labels import Array
+from fastcl.data.notes import Note
 from fastcl.data.samples import DataError
+
+FILLED = "{:,} missing values were interpolated from their neighbours."
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """A byte-order mark decides; without one it is `encoding`, or else UTF-8 or Windows-1252."""
+    """A byte-order mark decides; without one it is `encoding`, or else UTF-8 or Windows-1252.
+
+    Every line ends in a line feed.
+    """
     from bs4 import UnicodeDammit  # Only text files need it.
 
     check_size("the file", path.stat().st_size, LARGEST_TEXT)
@@ -23,16 +29,16 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise DataError(
             f"is not text in {' or '.join(encodings)}; name its code page with --encoding"
         )
-    return text
+    return text.replace("\x1a", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def lines_of(text: str) -> Iterator[str]:
     """One at a time. A list or a `StringIO` would take several times the memory."""
-    content = io.BytesIO(text.replace("\x1a", "").encode(errors="backslashreplace"))
+    content = io.BytesIO(text.encode(errors="backslashreplace"))
     return io.TextIOWrapper(content, "utf-8")
 
 
-def without_gaps(series: Array, channels: list[str] | None = None) -> tuple[Array, int]:
+def without_gaps(series: Array) -> tuple[Array, int]:
     """`series` [T, D] with each NaN interpolated, and how many those were.
 
     Steps at the end in which every value is missing are padding, as in the UCR archive.
@@ -41,12 +47,7 @@ def without_gaps(series: Array, channels: list[str] | None = None) -> tuple[Arra
     if not missing.any():
         return series, 0
     if (empty := np.flatnonzero(missing.all(0))).size:
-        name = (
-            f"dimension {empty[0] + 1}"
-            if channels is None
-            else f"the channel {channels[empty[0]]!r}"
-        )
-        raise DataError(f"has no value for {name}")
+        raise DataError(f"has no value for dimension {empty[0] + 1}")
     end = np.flatnonzero(~missing.all(1))[-1] + 1
     steps, series, missing = np.arange(end), series[:end], missing[:end]
     columns = zip(series.T, missing.T, strict=True)
@@ -56,5 +57,5 @@ def without_gaps(series: Array, channels: list[str] | None = None) -> tuple[Arra
     return np.stack(filled, 1), int(missing.sum())
 
 
-def notes_on_gaps(count: int) -> tuple[str, ...]:
-    return (f"{count:,} missing values were interpolated from their neighbours.",) if count else ()
+def notes_on_gaps(count: int) -> tuple[Note, ...]:
+    return (Note(FILLED, (count,)),) if count else ()

@@ -1,116 +1,135 @@
 """Reads the user's files and folders, with the reader that each file's name calls for."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from fastcl._errors import SettingError
 from fastcl.data._files import reading
-from fastcl.data._labels import Unnumbered, label_text
+from fastcl.data._labels import Unnumbered
 from fastcl.data._text import notes_on_gaps
+from fastcl.data.folders import Entry, Split, entries_of, has_test_split
+from fastcl.data.kinds import is_readable, is_table, refusal_of
+from fastcl.data.notes import Note
 from fastcl.data.npz import read_npz_inputs, splits_in
-from fastcl.data.recordings import TABLES, Recordings, TableOptions, joined
+from fastcl.data.recordings import Recordings, TableOptions, joined
 from fastcl.data.samples import DataError
 from fastcl.data.sequences import Sequences
 from fastcl.data.ts import read_ts_inputs, split_files
 
-_SUFFIXES = *TABLES, ".ts", ".npz"
 
+def read_paths(
+    paths: Sequence[Path], options: TableOptions, is_training: bool, split: Split | None = None
+) -> Recordings:
+    """With several files, `keys` names each sample's own.
 
-def read_paths(paths: Sequence[Path], options: TableOptions, is_training: bool) -> Recordings:
-    """The first file sets the channels and the rate. With several, `keys` names each one's file."""
-    is_one = len(paths) == 1 and not paths[0].is_dir()
-    data = (
-        read_recordings(paths[0], options, is_training)
-        if is_one
-        else _read_all(paths, options, is_training)
+    Data that `is_training` must have labels, and its windows lie within one. Of a folder or an
+    `.npz` with two splits it is the one for training, and else the other, unless `split` is given.
+    """
+    split = split or ("train" if is_training else "test")
+    entries, notes = entries_of(paths, split)
+    parts = _parts_of(entries, options, is_training, split, notes)
+    if not parts:
+        raise DataError(f"{paths[0]}: holds no data. {' '.join(map(str, notes))}")
+    first = next((part for part in parts.values() if part.channels), next(iter(parts.values())))
+    is_one_file = len(paths) == 1 and not paths[0].is_dir()
+    data = dataclasses.replace(
+        first if is_one_file else joined({str(path): part for path, part in parts.items()}),
+        period=first.period,
+        names=first.names,
+        clock=first.clock,
     )
     if not data.labels:
-        rows = f"{options.window} rows in a row{' with one label' * is_training}"
-        raise DataError(f"{paths[0]}: has no {rows}, so no window")
-    return data
-
-
-def _read_all(paths: Sequence[Path], options: TableOptions, is_training: bool) -> Recordings:
-    parts, skipped = {}, list[Path]()
-    for file, label in _files_in(paths, skipped):
-        own = dataclasses.replace(options, default_label=options.default_label or label)
-        parts[str(file)] = read_recordings(file, own, is_training)
-        options = options.after(parts[str(file)])
-    data = joined(parts)
-    notes = [f"{len(skipped):,} files were not read, such as {skipped[0]}."] if skipped else []
-    return dataclasses.replace(data, notes=(*notes, *data.notes))
-
-
-def _files_in(paths: Sequence[Path], skipped: list[Path]) -> Iterator[tuple[Path, str | None]]:
-    """Each with the class that its folder names. Files beside such folders are not read."""
-    for path in paths:
-        if not path.is_dir():
-            yield path, None
-            continue
-        with reading(path):
-            files = [*_files_below(path, ())]
-        wanted = [file for file in files if file.suffix.lower() in _SUFFIXES]
-        wanted = [file for file in wanted if file.parent != path] or wanted
-        if not wanted:
-            raise DataError(f"{path}: holds no file that ends in {', '.join(_SUFFIXES)}")
-        skipped += sorted({*files} - {*wanted})
-        for file in wanted:
-            yield file, None if file.parent == path else label_text(file.relative_to(path).parts[0])
-
-
-def _files_below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Through links, but not in circles, and without what systems hide there."""
-    if (real := folder.resolve()) in above:
-        return
-    for path in sorted(folder.iterdir()):
-        if not path.name.startswith((".", "__MACOSX")):
-            yield from _files_below(path, (*above, real)) if path.is_dir() else [path]
+        rows = f"{options.window or 1} rows in a row{' with one label' if is_training else ''}"
+        raise DataError(f"{paths[0]}: has no {rows}, so no window. {' '.join(data.notes)}")
+    return dataclasses.replace(data, remarks=(*notes, *data.remarks))
 
 
 def read_recordings(path: Path, options: TableOptions, is_training: bool) -> Recordings:
-    """Of an `.npz` with two splits, the one for training or the one for testing."""
-    if path.suffix.lower() in TABLES:
-        from fastcl.data.tables import read_table  # Pandas is slow to import.
+    return read_paths([path], options, is_training)
 
+
+def read_test_split(path: Path, options: TableOptions) -> Recordings | None:
+    """That of a folder or an `.npz`, or the `NAME_TEST` file beside `NAME_TRAIN`, if labelled."""
+    options = dataclasses.replace(options, default_label=None)
+    if path.is_dir():
+        test = path if has_test_split(path) else None
+    elif path.suffix.lower() == ".npz":
+        test = path if {"_test"} < splits_in(path) else None
+    else:
+        train, other = split_files(path)
+        test = other if train == path else None
+    if test is None:
+        return None
+    unlabelled = dataclasses.replace(options, required=())
+    if not any(read_paths([test], unlabelled, is_training=False).labels):
+        return None
+    return read_paths([test], options, is_training=True, split="test")
+
+
+def _parts_of(
+    entries: list[Entry], options: TableOptions, is_training: bool, split: Split, notes: list[Note]
+) -> dict[Path, Recordings]:
+    parts = {}
+    if tables := [entry for entry in entries if is_table(entry.path)]:
+        from fastcl.data.tables.together import read_tables  # Pandas is slow to import.
+
+        parts = read_tables(tables, options, is_training, notes)
+    for entry in entries:
+        if not is_table(entry.path):
+            parts[entry.path] = _read_samples(entry, options, is_training, split)
+    if options.by and all(part.groups is None for part in parts.values()):
+        parts = {path: _grouped(part, path, options.by) for path, part in parts.items()}
+    for path, part in parts.items():
+        if options.by and part.groups is None:
+            raise DataError(f"{path}: has no column {options.by!r}, as other files have")
+    return parts
+
+
+def _read_samples(
+    entry: Entry, options: TableOptions, is_training: bool, split: Split
+) -> Recordings:
+    """From a kind of file that holds whole samples."""
+    path = entry.path
+    if not is_readable(path):
         with reading(path):
-            return read_table(path, options, needs_labels=is_training)
+            path.stat()
+            raise DataError(refusal_of(path))
     if path.suffix.lower() == ".ts":
         inputs, gaps = read_ts_inputs(path, options.encoding)
-        data = _recordings(inputs, notes_on_gaps(gaps), options)
+        notes = notes_on_gaps(gaps)
     else:
-        suffixes = ("", "_train", "_test") if is_training else ("", "_test", "_train")
-        data = _recordings(*read_npz_inputs(path, suffixes), options)
+        suffixes = ("", "_train", "_test") if split == "train" else ("_test", "", "_train")
+        inputs, texts = read_npz_inputs(path, suffixes)
+        notes = tuple(map(Note, texts))
+    data = _recordings(inputs, notes, entry.label or options.default_label)
     if is_training and None in data.labels:
         raise DataError(f"{path}: has no labels to learn; name its class with --class")
     return data
 
 
-def read_test_split(path: Path, options: TableOptions) -> Recordings | None:
-    """That of an `.npz`, or the `NAME_TEST` file beside a `NAME_TRAIN` one, if it has labels."""
-    options = dataclasses.replace(options, default_label=None)
-    if path.suffix.lower() in (*TABLES, ".ts"):
-        train, test = split_files(path)
-        if test is None or train != path:
-            return None
-        unlabelled = dataclasses.replace(options, required=())
-        if not any(read_recordings(test, unlabelled, is_training=False).labels):
-            return None
-        return read_paths([test], options, is_training=True)
-    if path.is_dir() or not {"_test"} < splits_in(path):
-        return None
-    data = _recordings(read_npz_inputs(path, ("_test",))[0], (), options)
-    return None if None in data.labels else data
-
-
 def _recordings(
-    inputs: Unnumbered[Sequences], notes: tuple[str, ...], options: TableOptions
+    inputs: Unnumbered[Sequences], notes: tuple[Note, ...], default_label: str | None
 ) -> Recordings:
     make, labels = inputs
     sequences = make(torch.empty(0, device="cpu"))
     lengths = sequences.lengths.numpy()
-    every: Sequence[str | None] = labels or len(lengths) * [options.default_label]
+    every: Sequence[str | None] = labels or len(lengths) * [default_label]
     starts = np.cumsum(lengths) - lengths
-    return Recordings(sequences.frames.numpy(), starts, lengths, every, notes=notes)
+    return Recordings(sequences.frames.numpy(), starts, lengths, every, remarks=notes)
+
+
+def _grouped(data: Recordings, path: Path, pattern: str) -> Recordings:
+    """By what the pattern finds in the file's name, or else in its path."""
+    try:
+        match = re.search(pattern, path.name) or re.search(pattern, path.as_posix())
+    except re.error as error:
+        raise SettingError(f"--by {pattern!r} is no column, and no pattern ({error})") from None
+    if not match:
+        raise DataError(f"{path}: has no column {pattern!r}, and its name has no such pattern")
+    group = " ".join(filter(None, match.groups())) or match[0]
+    return dataclasses.replace(data, groups=len(data.labels) * [group])

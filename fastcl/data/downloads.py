@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl.data.samples import DataError
 
 

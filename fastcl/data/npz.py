@@ -9,22 +9,17 @@ from typing import IO, Any
 
 import numpy as np
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl.data._arrays import images_in, sequences_in
 from fastcl.data._files import LARGEST_ARRAY, AnyPath, check_size, reading
 from fastcl.data._labels import Array, Unnumbered, label_texts, labelled, named, names_of
 from fastcl.data.images import Images
+from fastcl.data.kinds import is_readable, refusal_of
 from fastcl.data.samples import DataError, LabelledData, Set
 from fastcl.data.sequences import Sequences
 
 _KNOWN = re.compile(r"(x|y|len)(_train|_test)?|class_names")
 _LIKE_A_SPLIT = re.compile(r".*(test|val|len).*")
-_OTHER_FORMATS = {
-    ".arff": "an ARFF file",
-    ".npy": "a single NumPy array",
-    ".xls": "a spreadsheet",
-    ".xlsx": "a spreadsheet",
-}
 
 
 def read_npz(path: AnyPath) -> LabelledData[Sequences]:
@@ -117,8 +112,8 @@ def _read_arrays(path: AnyPath) -> tuple[dict[str, Array], list[str]]:
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        if kind := _OTHER_FORMATS.get(Path(path).suffix.lower()):
-            raise DataError(f"is {kind}; fastcl reads .npz, .ts, .csv, .tsv and .txt") from None
+        if Path(path).suffix and not is_readable(Path(path)):
+            raise DataError(refusal_of(Path(path))) from None
         raise DataError("not an .npz archive, or a truncated one") from None
 
     arrays: dict[str, Array] = {}

@@ -1,31 +1,36 @@
 """The sequences of a user's files in any format, and the options for reading them."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from fastcl._checks import SettingError, checked_count
+from fastcl._checks import checked_count
+from fastcl._errors import SettingError
 from fastcl.data._labels import Array
+from fastcl.data.notes import Note, joined_notes
+from fastcl.data.rates import Period
 from fastcl.data.samples import DataError
 from fastcl.data.sequences import Sequences
 
-TABLES = ".csv", ".tsv", ".txt"
-Period = tuple[float, str]  # the time from one frame to the next, and its unit if that is known
-_SAME_RATE = 1.15
 _MOST_COPIED = 2**30  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class TableOptions:
+    """The command line's flags for tables, and what a model has recorded of its first ones."""
+
     id: str | None = None
     time: str | None = None
     label: str | None = None
+    by: str | None = None  # a column, or a pattern in the files' names
     decimal: str | None = None
     encoding: str | None = None
+    sheet: str | None = None
+    format: str | None = None  # "ucr" or "frames"
+    join: bool | None = None  # None refuses files that cover the same instants.
     window: int | None = None
     hop: int | None = None
     channels: Sequence[str] | None = None  # By default, every other column of numbers.
@@ -36,10 +41,12 @@ class TableOptions:
     rows_are_samples: bool = False
     required: Sequence[str] = ()  # Of id, time, label and ignore, those that must be there.
 
-    def after(self, data: "Recordings") -> "TableOptions":
+    def after(self, data: "Recordings") -> Self:
         """For files that must agree with these."""
+        is_usual_clock = (data.clock or "time").casefold() == "time"
         return dataclasses.replace(
             self,
+            time=self.time or (None if is_usual_clock else data.clock),
             channels=self.channels or data.channels,
             names=self.names or data.names,
             period=self.period or data.period,
@@ -59,21 +66,52 @@ def checked_options(given: Mapping[str, Any], known: Mapping[str, Any]) -> Table
 
 @dataclasses.dataclass(frozen=True)
 class Recordings:
-    """Sequences are stretches of `frames`, so windows that overlap take no more memory."""
+    """Samples are stretches of `frames`, so windows that overlap take no more memory."""
 
     frames: Array  # [F, D]
     starts: Array
     lengths: Array
-    labels: Sequence[str | None]  # None where a sequence has none
+    labels: Sequence[str | None]  # None where a sample has none
     keys: Mapping[str, list[Any]] = dataclasses.field(default_factory=dict)  # where each one is
     channels: list[str] | None = None
-    notes: tuple[str, ...] = ()
+    remarks: tuple[Note, ...] = ()
     period: Period | None = None
-    names: list[str] | None = None  # that were given to columns with no header
+    names: list[str] | None = None  # of all columns of the first table
+    clock: str | None = None  # the name of its clock
+    recordings: Array | None = None  # a number for each one's recording, if some share one
+    is_cut: Array | None = None  # whether each is a window
+    groups: list[str] | None = None  # each one's value under `--by`
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(map(str, self.remarks))
 
     def series(self, rows: Any = slice(None)) -> list[Array]:
         spans = zip(self.starts[rows].tolist(), self.lengths[rows].tolist(), strict=True)
         return [self.frames[start : start + length] for start, length in spans]
+
+    def recording_numbers(self) -> Array:
+        return np.arange(len(self.starts)) if self.recordings is None else self.recordings
+
+    def are_windows(self) -> Array:
+        return np.zeros(len(self.starts), bool) if self.is_cut is None else self.is_cut
+
+    def take(self, rows: Array) -> Self:
+        """These samples alone. They share the frames."""
+
+        def of(values: Sequence[Any]) -> list[Any]:
+            return [values[row] for row in rows.tolist()]
+
+        return dataclasses.replace(
+            self,
+            starts=self.starts[rows],
+            lengths=self.lengths[rows],
+            labels=of(self.labels),
+            keys={name: of(values) for name, values in self.keys.items()},
+            recordings=self.recording_numbers()[rows],
+            is_cut=self.are_windows()[rows],
+            groups=None if self.groups is None else of(self.groups),
+        )
 
     def check_copy(self) -> None:
         """For work that needs all sequences at once."""
@@ -96,54 +134,34 @@ class Recordings:
         return Sequences(torch.from_numpy(self.frames[:0].copy()), lengths, lengths)
 
 
-def rate_ratio(period: Period | None, wanted: Period | None) -> float:
-    """The first rate over the second, or 1 if their clocks cannot be compared."""
-    if not (period and wanted and period[1] == wanted[1]):
-        return 1
-    ratio = wanted[0] / period[0]
-    # Clocks with no unit may count in seconds and in milliseconds.
-    return ratio if period[1] else ratio / 1000 ** round(math.log(ratio, 1000))
-
-
-def are_one_rate(*periods: Period | None) -> bool:
-    return 1 / _SAME_RATE < rate_ratio(*periods) < _SAME_RATE
-
-
 def joined(parts: Mapping[str, Recordings]) -> Recordings:
     """Those of several files, by their names."""
-    (name, first), every = next(iter(parts.items())), parts.values()
-    for other, part in parts.items():
+    (first_name, first), every = next(iter(parts.items())), parts.values()
+    for name, part in parts.items():
         if (width := part.frames.shape[1]) != first.frames.shape[1]:
             raise DataError(
-                f"{other}: has {width} features, and {name} has {first.frames.shape[1]}"
+                f"{name}: has {width} features, and {first_name} has {first.frames.shape[1]}"
             )
-    offsets = np.cumsum([0, *(len(part.frames) for part in every)])
     keys = {"file": [name for name, part in parts.items() for _ in part.labels]}
     for key in dict.fromkeys(key for part in every for key in part.keys):
         keys[key] = [v for part in every for v in part.keys.get(key, len(part.labels) * [None])]
 
-    owners: dict[str, list[str]] = {}
-    for name, part in parts.items():
-        for note in part.notes:
-            owners.setdefault(note, []).append(name)
-    notes = [
-        note if len(names) == len(parts) else f"{names[0]}{_others(names)}: {note}"
-        for note, names in owners.items()
-    ]
+    starts, recordings, frames_before, recordings_before = [], [], 0, 0
+    for part in every:
+        starts.append(part.starts + frames_before)
+        recordings.append(part.recording_numbers() + recordings_before)
+        frames_before += len(part.frames)
+        recordings_before += part.recording_numbers().max(initial=0) + 1
+    has_groups = all(part.groups is not None for part in every)
     return Recordings(
         np.concatenate([part.frames for part in every]),
-        np.concatenate(
-            [part.starts + offset for part, offset in zip(every, offsets, strict=False)]
-        ),
+        np.concatenate(starts),
         np.concatenate([part.lengths for part in every]),
         [label for part in every for label in part.labels],
         keys,
         next((part.channels for part in every if part.channels), None),
-        tuple(notes),
-        next((part.period for part in every if part.period), None),
-        next((part.names for part in every if part.names), None),
+        tuple(joined_notes({name: part.remarks for name, part in parts.items()})),
+        recordings=np.concatenate(recordings),
+        is_cut=np.concatenate([part.are_windows() for part in every]),
+        groups=[group for part in every for group in part.groups or ()] if has_groups else None,
     )
-
-
-def _others(names: list[str]) -> str:
-    return f" and {len(names) - 1:,} more" if names[1:] else ""

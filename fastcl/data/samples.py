@@ -13,6 +13,10 @@ class DataError(ValueError):
     """Data that cannot be used. The message is one line, and names the cause."""
 
 
+class NoTable(DataError):
+    """A file with nothing to learn from. In a folder, it is taken for notes."""
+
+
 class SampleSet(Dataset[Any]):
     """A `Dataset` that can also gather a whole batch at once, which is much faster."""
 

@@ -32,7 +32,7 @@ def read_ts(path: AnyPath) -> LabelledData[Sequences]:
             widths = data.train.frames.shape[1], data.test.frames.shape[1]
             if widths[0] != widths[1]:
                 raise DataError(f"has {widths[1]} dimensions but {train_path.name} has {widths[0]}")
-    return dataclasses.replace(data, notes=(*data.notes, *notes_on_gaps(gaps)))
+    return dataclasses.replace(data, notes=(*data.notes, *map(str, notes_on_gaps(gaps))))
 
 
 def read_ts_inputs(path: AnyPath, encoding: str | None = None) -> tuple[Unnumbered[Sequences], int]:
@@ -197,12 +197,14 @@ def _stamped_values(text: str) -> Array:
     try:
         times = np.array(stamps, np.float64)
     except ValueError:
-        from fastcl.data._cells import Block  # These import pandas, which is slow.
-        from fastcl.data._clocks import dates_in
+        import pyarrow as pa  # These are slow to import.
 
-        block = Block("\0".join(map(str.strip, stamps)), "", range(1, len(stamps) + 1))
+        from fastcl.data.tables.cells import Column
+        from fastcl.data.tables.dates import seconds_of
+
+        column = Column("", pa.array([*map(str.strip, stamps)]), 1 + np.arange(len(stamps)))
         try:
-            times = dates_in([block])[0]
+            times = seconds_of(column)[0][0]
         except DataError as error:
             raise DataError(str(error).replace("line", "pair", 1)) from None
     return _values(",".join(values))[times.argsort(kind="stable")]

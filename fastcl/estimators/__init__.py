@@ -1,17 +1,30 @@
 """Scikit-learn classifiers that go on learning new classes, with the old data gone."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fastcl._lazy import imported_on_use
 
 if TYPE_CHECKING:
     from fastcl.estimators.classifiers import FeatureClassifier, SequenceClassifier, load
+    from fastcl.estimators.evaluation import Evaluation
+    from fastcl.estimators.folds import evaluate
     from fastcl.estimators.provenance import Provenance
 
-__all__ = ["FeatureClassifier", "Provenance", "SequenceClassifier", "load"]
+__all__ = [
+    "Evaluation",
+    "FeatureClassifier",
+    "Provenance",
+    "SequenceClassifier",
+    "evaluate",
+    "load",
+]
 
-
-def __getattr__(name: str) -> Any:
-    """Scikit-learn takes a second to import, and those who want only the recipe need not wait."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.classifiers"), name)
+# Scikit-learn takes a second to import, and those who want only the recipe need not wait.
+__getattr__ = imported_on_use(
+    __name__,
+    {
+        **dict.fromkeys(__all__, "fastcl.estimators.classifiers"),
+        "Evaluation": "fastcl.estimators.evaluation",
+        "evaluate": "fastcl.estimators.folds",
+    },
+)

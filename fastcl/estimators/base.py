@@ -18,9 +18,10 @@ from fastcl._checks import checked_positive
 from fastcl._stored import pickles
 from fastcl.analytic.model import Model
 from fastcl.data import Sequences
-from fastcl.data.recordings import are_one_rate
+from fastcl.data.rates import are_one_rate
 from fastcl.estimators._host import working_on_cpu
 from fastcl.estimators._limit import novelty_limit
+from fastcl.estimators._ranges import usual_ranges
 from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.inputs import Array
 from fastcl.estimators.labels import as_array, labels_like, labels_of, weights_of
@@ -80,6 +81,15 @@ class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
     def answers(self, X: Any) -> tuple[Array, Array]:
         """`predict_proba` and `novelty`, for little more than the cost of one."""
         return self._answers(X, self._taught(), with_novelty=True)
+
+    def usual_ranges(self) -> Array | None:
+        """[D, 2]: the lowest and the highest usual value of each channel, over all classes.
+
+        It is None for a GIM, for a model of an earlier release, and for very many channels.
+        """
+        with working_on_cpu():
+            ranges, order = usual_ranges(self._taught()), self._channel_order()
+        return ranges if ranges is None or order is None else ranges[np.argsort(order)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the samples that get their own label."""

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from sklearn.utils.validation import validate_data
 
-from fastcl._checks import check_choice, checked_count, checked_device, one_line
+from fastcl._checks import check_choice, checked_count, checked_device
+from fastcl._choices import CLASSIFIER_METHODS, GATES
+from fastcl._errors import one_line
 from fastcl.analytic.features import SequenceFeatures, VectorFeatures
 from fastcl.analytic.model import Model
 from fastcl.data import DataError, Sequences
@@ -38,9 +40,6 @@ from fastcl.estimators.learned import Learned, batches_of
 from fastcl.estimators.provenance import Provenance
 from fastcl.estimators.storable import CLASSIFIER_FORMAT
 from fastcl.estimators.stream import SMOOTHING, Stream
-from fastcl.nn.gim import GATES
-
-METHODS = "analytic", "gim-lmn", "gim-lstm"
 
 
 class SequenceClassifier(Classifier):
@@ -199,7 +198,7 @@ class SequenceClassifier(Classifier):
     def _learn(
         self, X: Any, y: Any, sample_weight: Any, classes: Any, learned: Learned | None
     ) -> Self:
-        check_choice("method", self.method, METHODS)
+        check_choice("method", self.method, CLASSIFIER_METHODS)
         if sample_weight is not None and self.method != "analytic":
             raise ValueError(
                 "sample_weight needs an analytic model, since a GIM cannot weigh exactly"

@@ -65,7 +65,7 @@ class Provenance:
         """A line for each fact, as `fastcl inspect` prints them."""
         table = dict(self.table)
         period = table.pop("period", None)
-        flags = (f"--{name} {_as_flag(value)}" for name, value in table.items())
+        flags = (_as_flag(name, value) for name, value in table.items())
         facts = {
             "Tables": " ".join(flags),
             "Time from frame to frame": period and f"{period[0]:.4g} {period[1]}",
@@ -124,5 +124,7 @@ class Provenance:
         return cls(**{**state, "sources": tuple(Source(**source) for source in state["sources"])})
 
 
-def _as_flag(value: object) -> str:
-    return ",".join(value) if isinstance(value, list) else str(value)
+def _as_flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name} {','.join(value) if isinstance(value, list) else value}"

@@ -7,10 +7,9 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from fastcl._checks import SettingError as SettingError
+from fastcl._choices import GATES, SAMPLINGS
+from fastcl._errors import SettingError as SettingError
 from fastcl.estimators.gim.recipe import TrainingRecipe
-from fastcl.nn.gim import GATES
-from fastcl.strategies.embedding import SAMPLINGS
 
 # What a scenario's samples are. It decides which networks, methods and settings apply.
 SEQUENCES, COPY, IMAGES, DATASETS = KINDS = "sequences", "copy", "images", "datasets"

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl.data import DataError
 from fastcl.data._files import LARGEST_MEMBER, check_size, reading
 from fastcl.data.storage import check_format, write_text

@@ -18,6 +18,7 @@ from fastcl._checks import (
     checked_non_negative,
     tasks_in,
 )
+from fastcl._choices import GATES
 from fastcl._devices import sent
 from fastcl._precision import cast, widened
 from fastcl.analytic.state import part_of
@@ -29,7 +30,6 @@ from fastcl.nn.lmn import LMN
 from fastcl.nn.progressive import ProgressiveRNN
 from fastcl.ops._library import is_eager
 
-GATES = (AutoencoderGate.name, AnalyticGate.name)
 _GATE_FEATURES = 2000
 # How a stable LMN expert starts. A memory sums its writes, so over many steps it grows large, and
 # one step on the weights that read a memory can then saturate tanh for good. So an expert starts

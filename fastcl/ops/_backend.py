@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastcl._checks import one_line
 from fastcl._devices import CPU
+from fastcl._errors import one_line
 from fastcl._precision import at_least_float32, wants_exact_float32, widened, without_autocast
 from fastcl.ops import _extension, _guard
 from fastcl.ops._choice import current_backend

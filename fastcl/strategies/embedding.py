@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
 from fastcl._checks import check_choice, checked_count, checked_non_negative
+from fastcl._choices import SAMPLINGS
 from fastcl._devices import sent
 from fastcl._model.batches import Batch, Samples, copied
 from fastcl._model.chunks import in_chunks, join_neighbours
@@ -27,7 +28,6 @@ from fastcl.strategies._memory.task import TaskMemory
 from fastcl.strategies._stepping import OncePerStep
 from fastcl.strategies.episodic import EpisodicStrategy, MemoryOptions
 
-SAMPLINGS = ("uniform", "frequency", "distance", "reference")
 _LEAST_WEIGHT = 1e-6  # At zero, a sample could never be drawn again.
 _COLLAPSED = 1e-3  # Below this share of its stored length, an embedding counts as zero.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fastcl._checks import SettingError
+from fastcl._errors import SettingError
 from fastcl.estimators.gim.linear_memory import learning_memories, time_step
 from fastcl.estimators.gim.recipe import TrainingRecipe
 

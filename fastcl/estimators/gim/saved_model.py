@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl.data import DataError, Scaling
 from fastcl.data.storage import load_tensors, save_tensors
 from fastcl.estimators.gim.linear_memory import settle_memories

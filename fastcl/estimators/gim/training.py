@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.optim import Optimizer
 
-from fastcl._checks import SettingError
+from fastcl._errors import SettingError
 from fastcl.data import Sequences
 from fastcl.estimators.gim.linear_memory import settle_memories, start_memory
 from fastcl.estimators.gim.optimizer import (

@@ -9,8 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fastcl._checks import checked_device, one_line
+from fastcl._checks import checked_device
 from fastcl._devices import cpu_by_default
+from fastcl._errors import one_line
 from fastcl._installation import versions
 from fastcl.data import DataError
 from fastcl.experiments.recipe import SettingError

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastcl import metrics
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl._installation import kernel_launches
 from fastcl.data import DataError
 from fastcl.data.storage import load_tensors, save_tensors

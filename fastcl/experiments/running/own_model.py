@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastcl._checks import one_line
+from fastcl._errors import one_line
 from fastcl._model.batches import leaves
 from fastcl.experiments.methods.network import NetworkLearner
 from fastcl.experiments.recipe import SettingError

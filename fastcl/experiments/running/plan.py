@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastcl._checks import checked_device, one_line
+from fastcl._checks import checked_device
+from fastcl._errors import one_line
 from fastcl.data import DataError, LabelledData
 from fastcl.experiments.methods import METHODS, Method, methods_for, strategy_method
 from fastcl.experiments.methods.learner import Setup

@@ -1,0 +1,173 @@
+"""The arguments of each command. Nothing here imports torch, so `--help` answers at once."""
+
+import argparse
+import codecs
+import csv
+from pathlib import Path
+from typing import Any
+
+from fastcl._choices import CLASSIFIER_METHODS, GATES
+
+_MOST_FOLDS = 20
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [*dict.fromkeys(_count(part.strip()) for part in text.split(","))]
+
+
+def _folds(text: str) -> int:
+    if not 2 <= _count(text) <= _MOST_FOLDS:
+        raise argparse.ArgumentTypeError(f"expected 2 to {_MOST_FOLDS} folds, got {text}")
+    return int(text)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for row in csv.reader([text]) for name in row]
+
+
+def _encoding(text: str) -> str:
+    try:
+        b"a".decode(text, "ignore")
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"Python knows no encoding {text!r}") from None
+    return codecs.lookup(text).name
+
+
+_LIST = {"type": _names, "metavar": "A,B,..."}
+TABLE_FLAGS: dict[str, dict[str, Any]] = {
+    "id": {"metavar": "COLUMN", "help": "The column that tells the sequences apart. Default: id."},
+    "time": {"metavar": "COLUMN", "help": "The clock that orders the frames. Default: the finest."},
+    "label": {"metavar": "COLUMN", "help": "The column that holds the classes. Default: label."},
+    "channels": {**_LIST, "help": "The columns to read. Default: all but clocks and counters."},
+    "ignore": {**_LIST, "help": "Columns to leave out, or with --join, sensors."},
+    "names": {**_LIST, "help": "The names of all columns, for a file with no header."},
+    "format": {
+        "choices": ("frames", "ucr"),
+        "help": "What a row is: a frame, or with ucr a label and a whole series. Default: a frame, "
+        "unless the file has no header and its name ends in _TRAIN or _TEST.",
+    },
+    "join": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "Whether the files of one folder are the sensors of one recording.",
+    },
+    "window": {
+        "type": _count,
+        "metavar": "N",
+        "help": "Cut each recording into windows of N rows.",
+    },
+    "hop": {"type": _count, "metavar": "N", "help": "Start one every N rows. Default: its length."},
+    "sheet": {"metavar": "NAME", "help": "The sheet of a workbook that has several tables."},
+    "decimal": {"choices": (".", ","), "help": "The decimal mark, where the file leaves doubt."},
+    "encoding": {"type": _encoding, "metavar": "NAME", "help": "A code page, such as shift-jis."},
+}
+_FILES = "Tables, .ts or .npz files, or a folder with a folder for each class."
+
+
+def _add_tables(parser: argparse.ArgumentParser, **changes: dict[str, Any]) -> None:
+    group = parser.add_argument_group("tables", "A model remembers all but the last four.")
+    for name, arguments in TABLE_FLAGS.items():
+        group.add_argument(f"--{name}", **arguments | changes.get(name, {}))
+    text = "The class of files that have no label, and lie in no class's folder."
+    group.add_argument("--class", dest="default_label", metavar="NAME", help=text)
+
+
+def _add_new_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a new model").add_argument
+    add("--method", choices=(*CLASSIFIER_METHODS, "features"), help="Default: analytic.")
+    add("--gate", choices=GATES, help="A GIM's gate. Default: analytic.")
+    add("--seed", type=int, metavar="N", help="Default: 0.")
+    add("--like", type=Path, metavar="MODEL", help="Take its features, so that the two can merge.")
+
+
+def learn(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, help="The model's file, which is created or updated in place.")
+    add("files", type=Path, nargs="*", help=_FILES)
+    add("--test", type=Path, metavar="PATH", help="Print each class's recall, before and after.")
+    add("--weight", type=float, metavar="W", help="Count each of the files' samples W times.")
+    _add_new_model(parser)
+
+    changes = parser.add_argument_group("changes", "They apply to what came before the file.")
+    add = changes.add_argument
+    add("--forget", action="append", default=[], metavar="LABEL", help="Remove this class.")
+    add("--rename", action="append", default=[], metavar="OLD=NEW", help="Rename or join a class.")
+    add("--decay", type=float, metavar="FACTOR", help="Multiply the weight of every sample.")
+
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--max-novelty", type=float, metavar="X", help="Store a limit for `fastcl predict`.")
+    add("--false-refusals", type=float, metavar="RATE", help="Set that limit from the test data.")
+    _add_tables(parser)
+
+
+def evaluate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", type=Path, nargs="+", help=_FILES)
+    add(
+        "--by",
+        metavar="COLUMN|PATTERN",
+        help="A column, or a regular expression for the files' names, whose values are held out "
+        "whole, such as the person. Default: each file or id.",
+    )
+    add("--folds", type=_folds, metavar="N", help="The most folds. Default: 5.")
+    add("--model", type=Path, help="Score this model, and do not cross-validate.")
+    add("--report", type=Path, metavar="PAGE.html", help="Draw the results in one page.")
+    add("--json", dest="as_json", action="store_true", help="Print them as one JSON object.")
+    _add_new_model(parser)
+    text = "Cut each recording into windows of N rows. Several are compared."
+    _add_tables(parser, window={"type": _counts, "metavar": "N[,N...]", "help": text})
+
+
+def predict(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "model", type=Path, help="A model from `fastcl learn`, or from a run; or that run's folder."
+    )
+    add("files", type=Path, nargs="+", help="Files or folders, or - for a table on standard input.")
+    add(
+        "--smoothing",
+        type=float,
+        metavar="WINDOWS",
+        help="How long a class usually lasts in a stream. Default: 5. 0 turns smoothing off.",
+    )
+    add("--novelty", action="store_true", help="Add a column that is high for unknown classes.")
+    add(
+        "--max-novelty",
+        type=float,
+        metavar="X",
+        help="Give no label where the novelty is above X. Default: the model's own limit, if any.",
+    )
+    add("--out", type=Path, metavar="CSV", help="The file to write. Default: standard output.")
+    add("--device", default="cpu", help="Where a GIM computes, such as cuda:1. Default: cpu.")
+    _add_tables(parser)
+
+
+def unlearn(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, help="The model's file, which is updated in place.")
+    add("files", type=Path, nargs="+", help="What it has learned, or merged models (.pt).")
+    _add_tables(parser)
+
+
+def merge(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", type=Path, help="A new file, or one of the models.")
+    parser.add_argument("models", type=Path, nargs="+", help="Models of one seed and shape.")
+
+
+def inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="A model from `fastcl learn` or `fastcl run`.")
+
+
+def export(parser: argparse.ArgumentParser) -> None:
+    inspect(parser)
+    parser.add_argument("out", type=Path, help="The .onnx file to write, or to replace.")
+
+
+def report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="A run's folder.")
+    parser.add_argument("--out", type=Path, help="An .html file or a folder. Default: under runs/.")

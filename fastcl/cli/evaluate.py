@@ -1,0 +1,171 @@
+"""`fastcl evaluate`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from fastcl._errors import SettingError, one_line
+from fastcl.cli._new_model import check_unchanged, new_classifier, suit
+from fastcl.cli._notes import notes, warnings_as_notes
+from fastcl.cli._output import write_out
+from fastcl.cli._page import evaluation_page
+from fastcl.cli._reading import check_fit, inputs_for, table_options
+from fastcl.cli._teaching import texts_of, unheld
+from fastcl.cli._testing import scored
+from fastcl.data import DataError
+from fastcl.data.any_file import read_paths
+from fastcl.data.folders import has_test_split
+from fastcl.data.holding_out import FOLDS, folds_of
+from fastcl.data.notes import some_of
+from fastcl.data.storage import write_text
+from fastcl.estimators import Evaluation, evaluate, load
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """The outcome with one window."""
+
+    window: int | None
+    result: Evaluation
+    method: str  # a sentence on how it was scored
+    notes: list[str]
+
+
+def execute(
+    files: list[Path],
+    folds: int | None,
+    model: Path | None,
+    report: Path | None,
+    as_json: bool,
+    method: str | None,
+    gate: str | None,
+    seed: int | None,
+    like: Path | None,
+    window: list[int] | None,
+    **flags: Any,
+) -> None:
+    if report and report.suffix.lower() not in (
+        ".html",
+        ".htm",
+    ):  # It must not replace a data file.
+        raise SettingError(f"--report must end in .html, got {report}")
+    if model and (folds or like):
+        raise SettingError("--model is scored as it is, so --folds and --like do not apply")
+    stored = model or like
+    classifier = load(stored) if stored else new_classifier(method, gate, seed)
+    if stored:
+        check_unchanged(classifier, stored, method, gate, seed)
+
+    trials = []
+    for rows in window or [None]:
+        cut = flags | {"window": rows}
+        try:
+            if model:
+                trials.append(_of_model(classifier, model, files, cut))
+            else:
+                trials.append(_of_folds(classifier, files, cut, folds or FOLDS, method))
+        except (DataError, SettingError):
+            raise
+        except ValueError as error:
+            raise DataError(one_line(error)) from None
+    best = max(trials, key=lambda trial: trial.result.accuracy)
+    if len(trials) > 1:
+        best.notes.append("The best of several windows is somewhat lucky, by being chosen.")
+
+    notes(best.notes)
+    if as_json:
+        write_out(json.dumps(_as_json(best, trials), ensure_ascii=False) + "\n")
+    else:
+        print(*_lines_on_windows(best, trials), best.method, best.result.summary(), sep="\n")
+    if report:
+        report.parent.mkdir(parents=True, exist_ok=True)
+        write_text(report, evaluation_page(some_of(files, 3), best, trials))
+        notes([f"Wrote {report}."])
+
+
+def _of_model(classifier: Any, model: Path, files: list[Path], flags: dict[str, Any]) -> Trial:
+    options = table_options(classifier, files, flags)
+    data = read_paths(files, options, is_training=True, split="test")
+    result, remarks = scored(classifier, data, files[0]), [*data.notes]
+    is_new, *_ = unheld(classifier.provenance_.sources, data, files[0], options, 1.0)
+    if not is_new.all():
+        remarks.append(
+            f"The model has learned {(~is_new).sum():,} of these {len(is_new):,} samples, so the "
+            "figures flatter it. Without --model, each is held out."
+        )
+    if unknown := [label for label in result.counts if label not in texts_of(classifier.classes_)]:
+        remarks.append(f"The model has not learned these classes: {some_of(unknown, 5)}.")
+    return Trial(options.window, result, f"{model} was scored as it is.", remarks)
+
+
+def _of_folds(
+    template: Any, files: list[Path], flags: dict[str, Any], count: int, method: str | None
+) -> Trial:
+    """The template is a new classifier, or a stored one that gives its arguments and columns."""
+    options = table_options(template, files, flags)
+    data = read_paths(files, options, is_training=True)
+    check_fit(template, data, files[0])
+    remarks = [*data.notes]
+    if any(path.is_dir() and has_test_split(path) for path in files):
+        remarks.append("The test split was left for `fastcl learn`, or for --model.")
+    is_new, *_ = unheld((), data, files[0], options, 1.0)
+    if not is_new.all():  # A copy would be scored by a model that has learned it.
+        remarks.append(
+            f"{(~is_new).sum():,} samples repeat those of another file, and were left out."
+        )
+        data = data.take(np.flatnonzero(is_new))
+    if len({*data.labels}) < 2:
+        raise DataError(
+            f"{files[0]}: has the one class {data.labels[0]!r}, so nothing can be wrong"
+        )
+
+    classifier = clone(template)
+    if not hasattr(template, "classes_"):
+        suit(classifier, data, files[0], method)
+    folds = folds_of(data, count)
+    data.check_copy()
+    X = inputs_for(classifier, data, np.arange(len(data.labels)))
+    groups = folds.units if len({*folds.units}) > 1 else None
+    with warnings_as_notes():
+        result = evaluate(classifier, X, data.labels, groups=groups, cv=folds.splits)
+    held = f"each value of {options.by}" if options.by else folds.held_out
+    how = f"{len(folds.splits)} folds" if len(folds.splits) > 1 else "One fold"
+    return Trial(
+        options.window, result, f"{how} held out {held}.", [*remarks, *map(str, folds.notes)]
+    )
+
+
+def _lines_on_windows(best: Trial, trials: list[Trial]) -> list[str]:
+    if len(trials) == 1:
+        return []
+    lines = [
+        f"  {trial.window:>6,}  {trial.result.accuracy:6.1%} of {len(trial.result.truth):,}"
+        for trial in trials
+    ]
+    return ["Accuracy by window:", *lines, f"The rest is for the window of {best.window:,} rows."]
+
+
+def _as_json(best: Trial, trials: list[Trial]) -> dict[str, Any]:
+    result = best.result
+    return {
+        "accuracy": result.accuracy,
+        "samples": len(result.truth),
+        "window": best.window,
+        "labels": result.labels,
+        "confusion": result.confusion.tolist(),
+        "recall": result.recall,
+        "taken_for": result.taken_for,
+        "groups": {
+            group: {"accuracy": accuracy, "samples": count}
+            for group, (accuracy, count) in result.by_group.items()
+        },
+        "windows": [
+            {"window": t.window, "accuracy": t.result.accuracy, "samples": len(t.result.truth)}
+            for t in trials
+        ],
+        "notes": [best.method, *best.notes],
+    }
