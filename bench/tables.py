@@ -1,10 +1,9 @@
-"""The time and the memory of `fastcl learn` on ever longer tables.
+"""The time to read a table of a million rows, beside `pandas.read_csv`, and the memory it takes.
 
-    python bench/tables.py [ROWS...]
+    python bench/tables.py [ROWS]
 
-Each table has a clock, three channels and a label, and is learned in windows of 200 rows. Times and
-peaks leave out the imports. The peak of reading is what the table costs beside the model. It needs
-Linux.
+Each table has a clock, three channels and a label, and is cut into windows of 200 rows. Times are
+the medians of five turns on one thread. The peak leaves out the imports, and needs Linux.
 """
 
 import multiprocessing
@@ -13,38 +12,55 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stderr, redirect_stdout
-from io import StringIO
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pandas as pd
 
+import fastcl.data.tables.together  # noqa: F401  (Its import is no part of the timing.)
+from fastcl.data.any_file import read_recordings
 from fastcl.data.recordings import TableOptions
 
+TURNS = 5
+GERMAN = {"sep": ";", "decimal": ","}
+# How each is changed, and the arguments of both to_csv and read_csv.
+KINDS = {
+    "Four decimals": (lambda table: table.round(4), {}),
+    "All digits": (lambda table: table, {}),
+    "Dates": (lambda t: t.round(4).assign(time=pd.to_datetime(20 * t.index, unit="ms")), {}),
+    "Decimal commas": (lambda table: table.round(4), GERMAN),
+}
 
-def write(path, rows):
+
+def write(path, rows, kind):
     steps, random = np.arange(rows), np.random.default_rng(0)
     labels = steps * 4 // rows
     waves = np.sin((0.2 + 0.1 * labels[:, None]) * steps[:, None] + [0, 1, 2])
-    table = pd.DataFrame((waves + random.normal(0, 0.3, waves.shape)).round(4), columns=[*"xyz"])
-    table.assign(time=steps / 50, label=labels).to_csv(path, index=False)
+    table = pd.DataFrame(waves + random.normal(0, 0.3, waves.shape), columns=[*"xyz"])
+    change, form = KINDS[kind]
+    change(table.assign(time=steps / 50, label=labels)).to_csv(path, index=False, **form)
 
 
-def measured(path, is_learned):
-    import fastcl.cli.learn
-    import fastcl.data.tables
+def read(path):
+    return read_recordings(path, TableOptions(window=200), is_training=True)
 
-    def peak():
-        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-        start, before = time.perf_counter(), peak()
-        if is_learned:
-            assert not fastcl.cli.main(["learn", f"{path}.pt", str(path), "--window", "200"])
-        else:
-            fastcl.data.tables.read_table(path, TableOptions(window=200), needs_labels=True)
-    return time.perf_counter() - start, peak() - before
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def measured(path, kind):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    read(path)
+    peak = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    turns = [
+        (seconds(lambda: read(path)), seconds(lambda: pd.read_csv(path, **KINDS[kind][1])))
+        for _ in range(TURNS)
+    ]
+    return *map(median, zip(*turns, strict=True)), peak
 
 
 def alone(work, *arguments):
@@ -52,17 +68,17 @@ def alone(work, *arguments):
         return pool.submit(work, *arguments).result()
 
 
-def main():
-    print("| Rows | File | Reading | Its peak | Learning | Its peak |\n" + 6 * "|---" + "|")
-    for rows in map(int, sys.argv[1:] or (100_000, 1_000_000)):
+def main(rows=1_000_000):
+    print("| Table | File | fastcl | `read_csv` | Ratio | Peak |\n" + 6 * "|---" + "|")
+    for kind in KINDS:
         with tempfile.TemporaryDirectory() as folder:
-            alone(write, path := Path(folder, "a.csv"), rows)
-            figures = (alone(measured, path, is_learned) for is_learned in (False, True))
-            cells = " | ".join(
-                f"{seconds:.1f} s | {peak / 1e6:.0f} MB" for seconds, peak in figures
+            alone(write, path := Path(folder, "a.csv"), rows, kind)
+            ours, theirs, peak = alone(measured, path, kind)
+            times = f"{ours:.2f} s | {theirs:.2f} s | {ours / theirs:.1f}"
+            print(
+                f"| {kind} | {path.stat().st_size / 1e6:.0f} MB | {times} | {peak / 1e6:.0f} MB |"
             )
-            print(f"| {rows:,} | {path.stat().st_size / 1e6:.0f} MB | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -7,7 +7,7 @@ import numpy as np
 from fastcl.data._labels import Array
 from fastcl.data.notes import some_of
 
-UNLIKE = 0.9  # A novelty above this is rare for a known class; bench/strangers.py shows how rare.
+UNLIKE = 0.75  # A novelty above this is rare for a known class; bench/strangers.py shows how rare.
 DEAD = "{:,} windows got no label, since no channel moves in them and no class is like that."
 _MOST_CHANNELS = 6
 

@@ -7,13 +7,17 @@ import zipfile
 
 import data_files as files
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastcl import data
+from fastcl.data._files import reading
 from fastcl.data.any_file import read_paths
 from fastcl.data.recordings import TableOptions
+from fastcl.data.tables.following import follow
+from fastcl.data.tables.live import LiveTable
 
 TOKENS = [
     *b"\0 \xff \n \r : , ( ) ? @ - . nan inf 1e999 -1 0 true false \xff\xfe \xef\xbb\xbf".split(
@@ -121,12 +125,39 @@ TABLE = b"id,time,stamp,x,y,label\n" + b"".join(
 GERMAN = b"Titel\n" + TABLE.replace(b",", b";").replace(b".", b",").replace(b"time", b"ms")
 
 
-def table_reader(**options):
+FRAME = pd.read_csv(io.BytesIO(TABLE))
+PARQUET = FRAME.to_parquet()
+FRAME.to_excel(workbook := io.BytesIO(), index=False)
+with zipfile.ZipFile(workbook) as archive:  # The properties hold the time of writing.
+    SHEETS = {name: archive.read(name) for name in archive.namelist() if "docProps" not in name}
+JSON = (
+    b'{"payload":{"interval_ms":16,"sensors":[{"name":"x"},{"name":"y"}],"values":[[1,2],[0,4]]}}'
+)
+
+
+def table_reader(suffix=".txt", **options):
     def read(path):
-        path.with_suffix(".txt").write_bytes(path.read_bytes())
-        read_paths([path.with_suffix(".txt")], TableOptions(**options), is_training=True)
+        path.with_suffix(suffix).write_bytes(path.read_bytes())
+        read_paths([path.with_suffix(suffix)], TableOptions(**options), is_training=True)
 
     return read
+
+
+def read_live(path):
+    options = TableOptions(window=3, channels=["x", "y"], period=(1, ""))
+    with reading(path), open(path, errors="replace") as lines:
+        table = LiveTable(lines, options, 2, str)
+        for _, frames in follow(table, options, lambda _: 2, str):
+            assert frames is None or np.isfinite(frames.values).all()
+
+
+def read_folder(path):
+    """A damaged file beside a sound one."""
+    folder = path.with_suffix(".folder") / "walk"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "a.csv").write_bytes(TABLE.replace(b"id", b"take"))
+    (folder / "b.csv").write_bytes(path.read_bytes())
+    read_paths([folder.parent], TableOptions(window=3, join=True), is_training=True)
 
 
 IDX = files.idx_bytes(np.ones((2, 2, 2), np.uint8))
@@ -136,8 +167,13 @@ CASES = {
     "stamped ts": (data.read_ts, lambda _, e: edited(STAMPED, e)),
     "table": (table_reader(), lambda _, e: edited(TABLE, e)),
     "windows": (table_reader(window=3, period=(2, "s")), lambda _, e: edited(GERMAN, e)),
-    "ucr": (table_reader(), lambda _, e: edited(3 * b"1 .5 NaN 2\n2 3 4e1 5\n", e)),
+    "ucr": (table_reader(format="ucr"), lambda _, e: edited(3 * b"1 .5 NaN 2\n2 3 4e1 5\n", e)),
     "no header": (table_reader(default_label="a"), lambda _, e: edited(TABLE[24:], e)),
+    "live": (read_live, lambda _, e: edited(TABLE, e)),
+    "joined": (read_folder, lambda _, e: edited(TABLE.replace(b"id", b"take"), e)),
+    "json": (table_reader(".json", default_label="a"), lambda _, e: edited(JSON, e)),
+    "parquet": (table_reader(".parquet"), lambda _, e: edited(PARQUET, e)),
+    "xlsx": (table_reader(".xlsx"), lambda _, e: zipped(with_one_edited(SHEETS, e))),
     "idx": (data.read_idx, lambda _, e: edited(IDX, e)),
     "gzip": (data.read_idx, lambda _, e: edited(gzip.compress(IDX, mtime=0), e)),
     "zip": (data.read_npz, lambda _, e: edited(zipped(ARRAYS), e)),

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from fastcl.data import DataError
@@ -101,7 +103,7 @@ def test_na_is_a_missing_label_beside_another():
     assert read(CLEAN.replace("NA", "b").replace("-2,007", "-2,NA")).labels == ["007", "b"]
 
 
-def test_a_file_with_no_header_takes_names_unless_labels_lead_its_rows():
+def test_a_file_with_no_header_takes_names():
     text = "0.5 1.5 a\n0.25 2.5 a\n"
     with pytest.raises(DataError, match="--names"):
         read(text, "a.txt")
@@ -114,7 +116,7 @@ def test_a_file_with_no_header_takes_names_unless_labels_lead_its_rows():
 def test_what_was_filled_in_or_left_out_is_said():
     text = "Title\n" + "\n".join(f"{row},{'who' if row == ROWS[0] else 'Ann'}" for row in ROWS)
     assert read(text.replace("1.5", "NaN")).notes == (
-        "1 lines above the data were taken for titles.",
+        "The lines above the table were taken for titles.",
         "These columns were not read: who.",
         "1 missing values were interpolated from their neighbours.",
     )
@@ -129,11 +131,12 @@ def test_what_was_filled_in_or_left_out_is_said():
     ],
 )
 def test_ucr_files(name, text):
-    data = read(text, name)
-    assert ([own[:, 0].tolist() for own in data.series()], data.labels) == (
-        [[0.5, 1.5, 2.5], [3, 4]],
-        ["1", "-1"],
-    )
+    for data in read(text, name, format="ucr"), read(text, name.replace("a.", "a_TRAIN.")):
+        assert [series[:, 0].tolist() for series in data.series()] == [[0.5, 1.5, 2.5], [3, 4]]
+        assert data.labels == ["1", "-1"]
+    for unnamed in name, name.replace("a.", "X_train."):
+        with pytest.raises(DataError, match=r"has no header.*--names.*--format ucr"):
+            read(text, unnamed)
 
 
 def test_windows_are_learned_within_a_label_and_predicted_throughout():
@@ -143,6 +146,56 @@ def test_windows_are_learned_within_a_label_and_predicted_throughout():
     assert learned.notes == ("1 of 9 rows fall in no window.",)
     assert (predicted.keys, predicted.labels) == ({"start": [0, 2, 4, 6]}, ["a", "a", None, "b"])
     assert predicted.series()[2][:, 0].tolist() == [4, 5, 6]
+
+
+VALUES = np.random.default_rng(0).normal(size=(40, 3)) / 100
+FRAME = pd.DataFrame(VALUES, columns=[*"xyz"])
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize("is_named", [False, True])
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("gap", [0, 1, 10])
+def test_a_file_of_pandas_gives_its_frame_back(width, is_named, index, gap):
+    frame = pd.DataFrame(VALUES[:, :width].copy(), columns=[*"xyz"[:width]] if is_named else None)
+    frame.iloc[5 : 5 + gap] = np.nan
+    (series,) = read(frame.to_csv(index=index), default_label="walk").series()
+    np.testing.assert_allclose(series, frame.interpolate(), rtol=1e-12 if gap else 0, atol=1e-17)
+
+
+def test_numbered_columns_are_no_series():
+    text = pd.DataFrame(np.c_[20 * [1, 2], VALUES]).to_csv(index=False)
+    assert read(text, format="ucr").labels == 20 * ["1", "2"]
+
+
+@pytest.mark.parametrize("channels", [["x"], ["x", "y", "z"]], ids=len)
+def test_a_long_gap_ends_a_recording(channels):
+    frame = FRAME.copy()
+    frame.loc[10:20, channels] = np.nan
+    data = read(frame.to_csv(index=False), default_label="walk")
+    assert [series.tolist() for series in data.series()] == [
+        VALUES[:10].tolist(),
+        VALUES[21:].tolist(),
+    ]
+    assert read(frame.to_csv(index=False), default_label="a", window=8).keys["start"] == [0, 21, 29]
+
+
+def test_a_channel_that_is_mostly_missing_is_named():
+    with pytest.raises(DataError, match="no window.*'z' has the most gaps"):
+        read(FRAME.assign(z=FRAME.z[::15]).to_csv(index=False), default_label="a", window=30)
+
+
+@pytest.mark.parametrize("between", ["\n", "\n\n\n", "x,y,z\n", "# next\n", " \n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r\r\n"])
+def test_takes_are_parted_by_empty_lines_however_the_file_is_spaced(between, line_end):
+    takes = (FRAME[rows].to_csv(index=False, header=False) for rows in np.s_[:15, 15:22, 22:])
+    text = ("x,y,z\n" + between.join(takes) + "\n").replace("\n", line_end)
+    assert read(text, default_label="a").lengths.tolist() == [15, 7, 18]
+    assert read(text, default_label="a", window=8).keys["start"] == [0, 22, 30]
+
+
+def test_each_take_may_have_a_label_of_its_own():
+    assert read("x,label\n1,a\n3,a\n\n2,b\n1,\n").labels == ["a", "b"]
 
 
 def test_an_ambiguous_number_needs_the_decimal_mark():
@@ -169,7 +222,8 @@ def test_an_ambiguous_number_needs_the_decimal_mark():
         (CLEAN.replace("1.5", '"1.5'), "line 3: has a quote that is not closed"),
         (CLEAN[:-6], "line 6: has 3 cells, and the header 5"),
         (CLEAN.replace(",y,", ",X,"), "two columns called 'x'"),
-        (CLEAN.replace("id,", "take,"), "one continuous recording; name that column with --id"),
+        (CLEAN.replace("id,", "take,"), "tells its recordings apart with --id"),
+        ("x,label\n1,a\n2,b\n", "one continuous recording; name that column with --id"),
         (CLEAN.replace("label", "gesture"), "name the one that holds the classes with --label"),
         (CLEAN.replace("-2,007", "-2,NA"), "the id '2' has the labels '007' and 'NA'"),
         (CLEAN.replace("NA", ""), "the id '10' has no label"),

@@ -1,8 +1,5 @@
-"""Folders, several files and live streams."""
+"""Folders, several files, and streams in Python."""
 
-import io
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -59,7 +56,7 @@ def test_a_class_is_added_and_a_mistake_taken_back(model, capsys):
     files = f"{write('a.csv', 'jump')} {write('b.csv', 'jump', seed=1)} {write('c.csv', 'jump', 9)}"
     assert "--class" in run(capsys, f"learn m.pt {files}", 1).err
     assert (
-        "c.csv: 9 of 9 rows fall in no window" in run(capsys, f"learn m.pt {files} --class row").err
+        "c.csv: No window was cut from 9 rows" in run(capsys, f"learn m.pt {files} --class row").err
     )
     run(capsys, "unlearn m.pt a.csv b.csv --class row")
     copy = write("copy.csv", "jump")
@@ -155,23 +152,3 @@ def test_a_stream_refuses_the_unknown_survives_bad_frames_and_keeps_little(class
     noise = np.random.default_rng(0).normal(size=(40, 2))
     answers = [a for frame in [*LIVE[:40], *noise, *LIVE[:5]] for a in stream.push(frame)]
     assert ([a.label for a in answers], len(stream._frames)) == (["row", None], 5)
-
-
-def test_standard_input_agrees_with_a_file_across_a_restart(model, capsys, monkeypatch):
-    text = "".join(Path(write("a.csv", name, 100)).read_text() for name in ("row", "curl"))
-    Path("a.csv").write_text(text)
-    monkeypatch.setattr(sys, "stdin", io.StringIO(text))
-    live = run(capsys, "predict m.pt - --hop 25 --smoothing 0").out
-    assert live == run(capsys, "predict m.pt a.csv --hop 25").out
-    assert column(live, "start") == ["0", "25", "50", "100", "125", "150"]
-
-
-def test_each_window_is_answered_as_soon_as_it_is_whole(model):
-    lines = Path("data/row/0.csv").read_bytes().splitlines(keepends=True)
-    command = [sys.executable, "-m", "fastcl", "predict", "m.pt", "-"]
-    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdin.write(b"".join(lines[:41]))
-        assert b"label" in process.stdout.readline()
-        assert b'0,0,"0","row"' in process.stdout.readline()
-        process.stdin.write(b"".join(lines[41:81]))
-        assert b'1,40,"800","row"' in process.stdout.readline()
