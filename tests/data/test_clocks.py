@@ -79,7 +79,8 @@ def test_days_and_months_are_read_as_a_steady_clock(form, every):
 
 
 def test_an_index_of_dates_with_no_name_is_a_clock():
-    assert read({"": DATES}).period == (1, "s")
+    pd.DataFrame({"x": X}, DATES).to_csv("a.csv")
+    assert read_paths([Path("a.csv")], TableOptions(), is_training=False).period == (1, "s")
 
 
 @pytest.mark.parametrize("seed", range(20))

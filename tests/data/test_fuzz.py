@@ -166,7 +166,7 @@ CASES = {
     "ts": (data.read_ts, lambda _, e: edited(TS, e)),
     "stamped ts": (data.read_ts, lambda _, e: edited(STAMPED, e)),
     "table": (table_reader(), lambda _, e: edited(TABLE, e)),
-    "windows": (table_reader(window=3, period=(2, "s")), lambda _, e: edited(GERMAN, e)),
+    "windows": (table_reader(window=3, period=(0.002, "s")), lambda _, e: edited(GERMAN, e)),
     "ucr": (table_reader(format="ucr"), lambda _, e: edited(3 * b"1 .5 NaN 2\n2 3 4e1 5\n", e)),
     "no header": (table_reader(default_label="a"), lambda _, e: edited(TABLE[24:], e)),
     "live": (read_live, lambda _, e: edited(TABLE, e)),

@@ -159,7 +159,9 @@ FRAME = pd.DataFrame(VALUES, columns=[*"xyz"])
 def test_a_file_of_pandas_gives_its_frame_back(width, is_named, index, gap):
     frame = pd.DataFrame(VALUES[:, :width].copy(), columns=[*"xyz"[:width]] if is_named else None)
     frame.iloc[5 : 5 + gap] = np.nan
-    (series,) = read(frame.to_csv(index=index), default_label="walk").series()
+    data = read(frame.to_csv(index=index), default_label="walk")
+    (series,) = data.series()
+    assert data.channels == [*map(str, frame.columns)]
     np.testing.assert_allclose(series, frame.interpolate(), rtol=1e-12 if gap else 0, atol=1e-17)
 
 

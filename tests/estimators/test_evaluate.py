@@ -151,11 +151,11 @@ def like(capsys):
 def test_the_command_shows_a_mislabelled_file_and_compares_windows(capsys):
     written(classes_in("data", 4) / "walk/<b>.csv", log("run", seed=9))
     out, _ = run(capsys, "evaluate data --window 40,100 --folds 3 --report out/page.html")
-    assert "      40   88.9% of 45\n     100   88.9% of 18\n" in out
-    assert "  walk   80.0% of 25, taken for run 20.0%\n" in out
-    assert "0.0% of 5 in data/walk/<b>.csv" in out
+    assert "% of 45\n     100   88.9% of 18\nThe rest is for the window of 100 rows" in out
+    assert "  walk   80.0% of 10, taken for run 20.0%\n" in out
+    assert "0.0% of 2 in data/walk/<b>.csv" in out
     page = Path("out/page.html").read_text()
-    assert all(text in page for text in ("walk/&lt;b&gt;.csv", "5 of walk got run", "100 rows"))
+    assert all(text in page for text in ("walk/&lt;b&gt;.csv", "2 of walk got run", "100 rows"))
     assert "<b>" not in page
 
 

@@ -1,6 +1,7 @@
 """`fastcl predict MODEL -`: a stream gives the answers that its text gives as a file."""
 
 import io
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from commands import column, run
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from logs import classes_in, log, written
 
@@ -71,7 +72,13 @@ mishaps = st.lists(
 )
 
 
-@settings(derandomize=True, max_examples=80, deadline=None, suppress_health_check=[*HealthCheck])
+@settings(
+    derandomize=True,
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 80)),
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=[*HealthCheck],
+)
 @given(
     mishaps,
     st.sampled_from(["steady", "jittery", "bursts", "coarse", "dates", "none", "twice as fast"]),
@@ -120,7 +127,7 @@ def test_a_slower_stream_is_refused(live):
 
 def test_ids_that_take_turns_are_followed_apart(assert_as_file):
     tables = [log(name, 120).assign(id=name) for name in ("walk", "run")]
-    out = assert_as_file(pd.concat(tables).sort_index().to_csv(index=False))
+    out = assert_as_file(pd.concat(tables).sort_index(kind="stable").to_csv(index=False))
     assert column(out, "label") == column(out, "id") == 3 * ["walk", "run"]
 
 

@@ -16,8 +16,8 @@ from fastcl.data.recordings import Recordings, TableOptions
 from fastcl.data.samples import DataError, NoTable
 from fastcl.data.tables.cells import Cells, cells_of_text
 from fastcl.data.tables.clocks import Clock
-from fastcl.data.tables.columns import Columns, role_names
-from fastcl.data.tables.headers import header_of, numbered_header
+from fastcl.data.tables.columns import Columns
+from fastcl.data.tables.headers import header_of, layout_of, numbered_header
 from fastcl.data.tables.layout import SAMPLED_LINES, Layout
 from fastcl.data.tables.table import Table
 from fastcl.data.tables.ucr import read_ucr
@@ -64,8 +64,7 @@ class TableFile:
 
 
 def _layout_of(text: str, options: TableOptions) -> Layout:
-    head = [*islice(lines_of(text), SAMPLED_LINES)]
-    return Layout(head, role_names(options).values())
+    return layout_of([*islice(lines_of(text), SAMPLED_LINES)], options)
 
 
 def _table_of(cells: Cells, notes: list[Note], options: TableOptions) -> Table:

@@ -1,5 +1,6 @@
 """Follows a live table, and gives each frame as soon as no later row can change it."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -8,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from fastcl.data.notes import Note
-from fastcl.data.rates import are_one_rate
+from fastcl.data.rates import Period, are_one_rate
 from fastcl.data.recordings import TableOptions
 from fastcl.data.tables import pace
 from fastcl.data.tables.live import LiveTable
@@ -26,8 +27,7 @@ from fastcl.data.tables.table import Table
 from fastcl.data.tables.timed import expected_step
 
 _CONTEXT = 2048  # rows that were given already, and still bear on the next ones
-_WINDOWS_FOR_RATE = 4  # A stream that is not at the model's rate is measured over so many.
-_MOST_HELD = 100_000  # rows, for that
+_MOST_HELD = 100_000  # rows, while the rate is unknown
 _MOST_IDS = 100  # that are followed at once
 
 
@@ -88,24 +88,25 @@ class Follower:
         if self._pace:
             return self._pace
         steps = in_order(rows, self._expected or np.inf, Events()).steps()
-        found = pace.pace_of(steps, self._window, self._expected)
+        opening = pace.opening(steps, self._window, self._expected) if self._expected else None
+        found = pace.pace_of(steps if opening is None else opening, self._window, self._expected)
         period, wanted = found and (found.step, self._unit), self._options.period
         if not self._expected or np.isnan(rows.times[0]):  # There is nothing to check against.
-            for note in notes_on_rate(period, wanted, self._ratio):
-                self._note(note)
+            self._note_rate(period)
             return found or pace.Pace(pace.usual_step(steps, self._window), False)
 
-        frames = _WINDOWS_FOR_RATE * self._window
-        is_long = self._seen >= frames and np.nansum(steps.clip(0)) >= frames * self._expected
         is_borne_out = found is not None and are_one_rate(period, wanted)
-        if not (is_borne_out or is_long or is_last or self._seen >= _MOST_HELD):
+        if not (is_borne_out or opening is not None or is_last or self._seen >= _MOST_HELD):
             return None
         self._pace = found or pace.Pace(self._expected, True)
         self._ratio = rows_per_frame(period, wanted)
         self._resampler = Resampler(self._ratio)
-        for note in notes_on_rate(period, wanted, self._ratio):
-            self._note(note)
+        self._note_rate(period)
         return self._pace
+
+    def _note_rate(self, period: Period | None) -> None:
+        for note in notes_on_rate(period, self._options.period, self._ratio):
+            self._note(note)
 
     def _resampled(self, rows: Rows, is_last: bool) -> Iterator[Rows]:
         firsts = np.flatnonzero(rows.is_first).tolist()
@@ -131,6 +132,8 @@ def follow(
     followers: dict[str | None, Follower] = {}
     totals, told = Counter[str](), Counter[str]()
 
+    once = functools.cache(note)
+
     def tell(follower: Follower) -> None:
         totals.update(follower.events)
         follower.events.clear()
@@ -149,7 +152,7 @@ def follow(
         by_id = _by_id(part)
         for name, rows in by_id.items():
             unit = part.clock.unit if part.clock else ""
-            followers[name] = followers.pop(name, None) or Follower(options, unit, note)
+            followers[name] = followers.pop(name, None) or Follower(options, unit, once)
             yield from ((name, frames) for frames in followers[name].push(rows))
             tell(followers[name])
         wanted = min(followers[name].rows_for(missing(name)) for name in by_id)

@@ -9,15 +9,18 @@ from fastcl.data.tables.columns import role_names
 from fastcl.data.tables.layout import Layout
 
 
+def layout_of(head: list[str], options: TableOptions) -> Layout:
+    channels = [name.casefold() for name in options.channels or () if not name.isdecimal()]
+    return Layout(head, {*role_names(options).values(), *channels})
+
+
 def header_of(layout: Layout, options: TableOptions) -> tuple[list[str] | None, list[Note]]:
     """None if it has no names of either kind. The notes include the layout's."""
     notes = [*map(Note, layout.notes)]
     fitting = _fitting(options.names or options.channels or (), layout, options)
     if layout.header is not None:
-        # Text that is narrower than the rows is a title, or the torn end of a header.
-        is_whole = len(layout.header) >= _filled_width(layout)
         is_nameless = layout.is_numbered and all(name.isdecimal() for name in layout.header)
-        if not fitting or (is_whole and not is_nameless):
+        if not fitting or (_is_whole(layout, options) and not is_nameless):
             return layout.header or [""], notes
     if fitting:
         return fitting, [*notes, Note(f"The columns were taken to be {', '.join(fitting)}.")]
@@ -31,6 +34,13 @@ def header_of(layout: Layout, options: TableOptions) -> tuple[list[str] | None, 
 
 def numbered_header(layout: Layout) -> list[str]:
     return [f"column {place + 1}" for place in range(_filled_width(layout))]
+
+
+def _is_whole(layout: Layout, options: TableOptions) -> bool:
+    """Text that is narrower than the rows is a title or a torn header, unless it has all channels."""
+    names = {name.casefold() for name in layout.header or ()}
+    has_channels = bool(options.channels) and names >= {*map(str.casefold, options.channels or ())}
+    return has_channels or len(layout.headings[0]) >= _filled_width(layout)
 
 
 def _filled_width(layout: Layout) -> int:

@@ -36,13 +36,14 @@ class Row(NamedTuple):
 class Layout:
     """`header` has a name for each column, or is None if the file starts with its data."""
 
-    def __init__(self, head: list[str], roles: Collection[str]) -> None:
+    def __init__(self, head: list[str], names: Collection[str]) -> None:
+        """`names` are those that a header is likely to have, in lower case."""
         self.delimiter = _delimiter_of(head)
         rows = _filled_rows(head, self.delimiter)
         if not rows:
             raise NoTable("is empty")
         cells = [row.cells for row in rows]
-        above, start = _header_in(cells, roles)
+        above, start = _header_in(cells, names)
         self.first_line, self.sample = rows[start].line, cells[start:]
         self.width = Counter(map(len, self.sample)).most_common(1)[0][0]
         self.headings = [] if above is None else cells[above:start]
@@ -127,31 +128,33 @@ def _delimiter_of(lines: list[str]) -> str:
     return "\t" if is_one_column and not agreement(" ") else " "
 
 
-def _header_in(rows: list[list[str]], roles: Collection[str]) -> tuple[int | None, int]:
+def _header_in(rows: list[list[str]], likely: Collection[str]) -> tuple[int | None, int]:
     """The index of any header, which may follow titles, and that of the first row of data."""
     filled = [sum(map(bool, row)) for row in rows]
+    if rows[0][0] == "" and all(rows[0][1:]):  # Pandas has no name above its index.
+        filled[0] += 1
     usual = sorted(filled)[len(filled) // 2]
     wide = [index for index in range(len(rows)) if 2 * filled[index] > usual]
     texts = {index for index, row in enumerate(rows) if _is_text(row)}
 
-    def has_role(index: int) -> bool:
+    def has_likely_name(index: int) -> bool:
         is_full = filled[index] >= usual - 1
-        return is_full and any(cell.casefold() in roles for cell in rows[index])
+        return is_full and any(cell.casefold() in likely for cell in rows[index])
 
     def rank(index: int) -> tuple[bool, int, bool]:
         names = {cell.casefold() for cell in rows[index]} - {""}
-        return has_role(index), len(names), not any(map(_UNIT.fullmatch, names))
+        return has_likely_name(index), len(names), not any(map(_UNIT.fullmatch, names))
 
     numbered = None  # a header with numbers among its names
     for start in (index for index in wide if index not in texts):
         above = [index for index in wide if index < start and index in (*texts, numbered)]
         header = max(reversed(above), key=rank, default=None)
-        is_sure = header is not None and (has_role(header) or filled[header] >= usual)
+        is_sure = header is not None and (has_likely_name(header) or filled[header] >= usual)
         if not is_sure and numbered is None:
             below = range(start + 1, start + _LONGEST_TITLE)
             if any(index in texts and filled[index] >= usual for index in below):
                 continue  # A title may hold a number too, but then the header follows it.
-            if has_role(start) or _is_numbering(rows[start], rows[start + 1 :]):
+            if has_likely_name(start) or _is_numbering(rows[start], rows[start + 1 :]):
                 numbered = start
                 continue
         while header is not None and start - 1 > header and _has_number(rows[start - 1]):

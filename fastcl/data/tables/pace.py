@@ -20,6 +20,7 @@ RESTART = 3.5  # A row that goes back less is only late.
 OTHER_RATE = 1.6  # A step that is so many times too short is bunched, and too long is slow.
 _MOST_BUNCHED, _MOST_SLOW = 64, 16  # rows on end, beyond which the rate has changed
 _FEWEST_STEPS = 10
+_WINDOWS_OF_OPENING = 4
 
 
 class Pace(NamedTuple):
@@ -38,14 +39,27 @@ def pace_of(steps: Array, window: int | None, expected: float | None = None) -> 
     return _measured(steps, usual_step(steps, window))
 
 
+def opening(steps: Array, window: int, expected: float) -> Array | None:
+    """The steps of the first four windows, by both rows and time, or None if there are fewer.
+
+    They set the ratio of resampling, so that a stream, a file and that file once it has grown agree.
+    """
+    frames = _WINDOWS_OF_OPENING * window
+    elapsed = np.nancumsum(steps.clip(0))
+    count = max(frames, int(elapsed.searchsorted((frames - 0.5) * expected)) + 1)
+    return steps[:count] if count <= len(steps) else None
+
+
 def usual_step(steps: Array, window: int | None) -> float:
     """Runs of rows that are shorter than a window are bunches, and longer ones are recordings."""
     steps = steps[steps >= 0]
     ticks = np.flatnonzero(steps)
     if not len(ticks):
         return np.inf
-    rows = np.diff(ticks, prepend=-1)
-    spread = np.repeat(steps[ticks] / rows, rows)  # over the rows that share a time
+    # Rows that share a time have used up the longer of the steps on either side.
+    rows, after = np.diff(ticks, prepend=-1), steps[ticks]
+    used = np.where(rows > 1, np.maximum(after, np.r_[0, after[:-1]]), after)
+    spread = np.repeat(used / rows, rows)
     span = (min(window or 32, _MOST_BUNCHED) - 1) // 2
     return float(np.median(_means(spread, min(span, len(spread) // 4))))
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastcl.data._labels import Array
-from fastcl.data.rates import Period
+from fastcl.data.rates import Period, are_one_rate
 from fastcl.data.recordings import TableOptions
 from fastcl.data.samples import DataError
 from fastcl.data.tables import pace
@@ -18,6 +18,7 @@ class Timed:
         self.table, self.events = table, Events()
         self.period: Period | None = None  # None if the clock is too short to tell
         self.is_steady = False
+        self._steps = np.empty(0)
         self.is_row_by_row = options.rows_are_samples and not options.window and table.ids is None
         self.rows = rows = _by_id(table)
         if self.is_row_by_row:
@@ -33,6 +34,15 @@ class Timed:
             rows = rows.parted(np.diff(table.groups.codes[rows.index], prepend=-1) != 0)
         self.rows = self._by_clock(rows, options, is_held_by_id) if table.clock else rows
 
+    def period_beside(self, wanted: Period | None, window: int | None) -> Period | None:
+        """That of its opening, as a stream would measure it, unless the whole contradicts that."""
+        if not (self.period and wanted and window) or are_one_rate(self.period, wanted):
+            return self.period
+        first = pace.opening(self._steps, window, wanted[0])
+        found = None if first is None else pace.pace_of(first, window)
+        period = found and (found.step, self.period[1])
+        return period if period and are_one_rate(period, self.period) else self.period
+
     def _by_clock(self, rows: Rows, options: TableOptions, is_held_by_id: bool) -> Rows:
         assert self.table.clock
         unit, steps = self.table.clock.unit, rows.steps()
@@ -45,6 +55,7 @@ class Timed:
             steps = rows.steps()
         _check_day_and_month(rows, self.table)
 
+        self._steps = steps
         found = pace.pace_of(steps, options.window, expected)
         if found:
             self.period, self.is_steady = (found.step, unit), found.is_steady

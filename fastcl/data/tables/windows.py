@@ -34,7 +34,7 @@ def samples_of(timed: Timed, options: TableOptions, needs_labels: bool) -> Recor
     _check_every_channel(table, window)
     rows = timed.rows._replace(values=table.values[timed.rows.index])
     rows = without_gaps(rows, timed.events)
-    ratio = rows_per_frame(timed.period, options.period)
+    ratio = rows_per_frame(timed.period_beside(options.period, window), options.period)
     notes += [*timed.events.notes(), *notes_on_rate(timed.period, options.period, ratio)]
     bounds = np.r_[np.flatnonzero(rows.is_first), len(rows.index)]
     if not window:  # A sequence may have its label on just one row, which resampling could lose.
