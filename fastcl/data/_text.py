@@ -29,7 +29,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         raise DataError(
             f"is not text in {' or '.join(encodings)}; name its code page with --encoding"
         )
-    return text.replace("\x1a", "").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return text.replace("\x1a", "") if "\x1a" in text else text
 
 
 def lines_of(text: str) -> Iterator[str]:

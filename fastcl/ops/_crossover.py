@@ -1,4 +1,7 @@
-"""Which way of running a recurrent layer on a CPU is the fastest. `bench/crossover.py` shows it."""
+"""Which way of running a recurrent layer is the fastest.
+
+`bench/crossover.py` shows it for a CPU, and `bench/gpu_crossover.py` for a GPU.
+"""
 
 import torch
 from torch import Tensor
@@ -9,6 +12,7 @@ from fastcl.ops._library import is_eager
 _WIDE = 192  # units, from which the products take most of a layer's time
 _FEWEST_STEPS = 16  # over all rows. Fewer cannot repay the rounding of the weights to bfloat16.
 _AMX_ROWS = 16  # of one of its tiles
+_MOST_LOTS = 8  # of rows. At so many, the wide LSTM is level with cuDNN on an H200.
 
 _VECTOR_BITS = {"avx2": 256, "avx512": 512, "avx512bf16": 512}
 _HAS_AMX = torch.cpu._is_amx_tile_supported()
@@ -32,6 +36,14 @@ def kernel_is_faster(op: str, x: Tensor, weight: Tensor, sizes: tuple[int, ...])
     is_short = x.shape[1] <= min(2, width // (2 * _WIDE))
     is_training = weight.requires_grad and torch.is_grad_enabled()
     return not (is_held_back or (op == "lmn" and is_short and is_training))
+
+
+def cudnn_is_faster(op: str, x: Tensor, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
+    """The wide kernel takes a batch in lots, one after another, and cuDNN takes it at once."""
+    if op != "lstm" or not is_eager():  # That LSTM would break the graph.
+        return False
+    choice = _extension.cuda_choice(op, x.device, dtype, *sizes)
+    return bool(choice.is_wide and len(x) > _MOST_LOTS * choice.rows_at_once)
 
 
 def bfloat16_is_faster(x: Tensor, sizes: tuple[int, ...]) -> bool:

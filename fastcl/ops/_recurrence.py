@@ -25,7 +25,11 @@ def plan_recurrence(op: str, x: Tensor, weight: Tensor, *sizes: int) -> Plan:
         return _for_forward_mode(op, exact)
     wanted = autocast_dtype(weight)
     if _extension.is_cuda(device):
-        return _gpu_plan(op, device, wanted, sizes)
+        plan = _gpu_plan(op, device, wanted, sizes)
+        may_choose = plan.is_native and current_backend() == "auto"
+        if may_choose and _crossover.cudnn_is_faster(op, x, plan.dtype, sizes):
+            return Plan(False, exact)
+        return plan
 
     wants_bfloat16 = wanted == torch.bfloat16 and weight.is_cpu
     if wants_bfloat16 and _crossover.amx_is_faster(op, x, sizes) and current_backend() != "native":

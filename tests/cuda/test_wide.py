@@ -22,7 +22,7 @@ from op_cases import (
 
 import fastcl
 from fastcl.nn import LMN, LSTM, LSTMAutoencoder
-from fastcl.ops import lmn
+from fastcl.ops import _extension, lmn
 from fastcl.ops._scoring import score
 
 CELLS = {
@@ -118,6 +118,21 @@ def test_a_memory_in_half_precision_keeps_small_writes(device):
     v["w_hm"].zero_(), v["b_m"].fill_(0.25), v["m0"].fill_(256)
     torch.nn.init.eye_(v["w_mm"])
     assert lmn(**v)[2].unique().tolist() == [260]
+
+
+def test_auto_leaves_a_batch_of_many_lots_to_cudnn(device):
+    layer = LSTM(2, 121).to(device)
+    lot = _extension.cuda_choice("lstm", layer.weight.device, torch.float32, 121).rows_at_once
+    x = torch.randn(8 * lot + 1, 1, 2, device=device)
+
+    def launches(backend, rows):
+        before = _extension.launch_count
+        with fastcl.backend(backend), torch.no_grad():
+            layer(rows)
+        return _extension.launch_count - before
+
+    assert launches("auto", x[1:]) > 0
+    assert (launches("auto", x), launches("native", x)) == (0, 1)
 
 
 def test_scoring(device):

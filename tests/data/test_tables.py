@@ -196,6 +196,11 @@ def test_takes_are_parted_by_empty_lines_however_the_file_is_spaced(between, lin
     assert read(text, default_label="a", window=8).keys["start"] == [0, 22, 30]
 
 
+def test_a_label_that_gets_no_window_is_named():
+    notes = read("x,label\n1,Walk\n3,walk\n2,walk\n", window=2).notes
+    assert "These labels never last for a whole window: 'Walk'." in notes
+
+
 def test_each_take_may_have_a_label_of_its_own():
     assert read("x,label\n1,a\n3,a\n\n2,b\n1,\n").labels == ["a", "b"]
 

@@ -217,7 +217,7 @@ def test_long_work_shows_its_progress(like, capsys, monkeypatch):
     assert "Reading" not in run(capsys, learn).err
     monkeypatch.setattr("fastcl._progress.QUIET_SECONDS", 0)
     err = run(capsys, "predict m.pt data").err + run(capsys, "unlearn m.pt data/run").err
-    assert all(f"{work} 100%" in err for work in ("Reading", "Predicting", "Unlearning"))
+    assert all(f"{work} 100%" in err for work in ("Reading", "Reading files", "Predicting", "Unlearning"))
 
 
 def test_help_needs_no_torch():

@@ -23,6 +23,7 @@ from fastcl.data.samples import NoTable
 from fastcl.data.tables.layout import MISSING, NUMBER, BadLine, Layout, Row
 
 _ROWS_AT_ONCE = 500  # More lists at once would keep the garbage collector busy.
+_BYTES_AT_ONCE = 2**20
 _SAMPLED_CELLS = 1000
 _SUMMARY = re.compile(r"(grand )?totals?:?|sum|mean|average", re.IGNORECASE)
 _MISSING = pa.array(
@@ -58,6 +59,12 @@ class Column:
 
     def has(self, text: str) -> Array:
         return np.asarray(pc.match_substring(self.texts, text))
+
+    def ever_has(self, character: str) -> bool:
+        """It searches Arrow's own bytes, which is many times quicker than cell by cell."""
+        chunks = getattr(self.texts, "chunks", [self.texts])
+        contents = (chunk.buffers()[2] for chunk in chunks)
+        return any(character.encode() in content.to_pybytes() for content in contents if content)
 
     def fault(self, is_faulty: Array, cause: str) -> BadLine:
         """At the first such cell."""
@@ -138,24 +145,33 @@ def fitted(row: Row, width: int) -> list[str]:
 def _of_plain_text(body: str, layout: Layout, header: list[str]) -> Cells | None:
     """At once, if each line is one row of the header's width. Else `Layout.rows` must look."""
     content = body.rstrip("\n").encode(errors="backslashreplace") + b"\n"
-    has_odd_quotes = content.count(b'"') % 2 or b' "' in content
+    has_odd_quotes = '"' in body and (body.count('"') % 2 or ' "' in body)
     if has_odd_quotes or b"#" in content:
         return None
     names = [*map(str, range(len(header)))]
+    # Arrow's reading thread may outlive Python, and so must hold none of its objects.
+    owned = pa.scalar(content, pa.large_binary()).as_buffer()
     try:
-        table = pyarrow.csv.read_csv(
-            pa.py_buffer(content),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+        reader = pyarrow.csv.open_csv(
+            owned,
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=_BYTES_AT_ONCE, column_names=names
+            ),
             pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
+        batches = progress("Reading", reader, total=1 + len(content) // _BYTES_AT_ONCE)
+        table = pa.Table.from_batches([*batches], reader.schema)
     except pa.ArrowInvalid:
         return None
     if len(table) != content.count(b"\n"):
         return None
 
-    texts = [pc.utf8_trim_whitespace(column) for column in table.columns]
-    texts[-1] = pc.utf8_rtrim(texts[-1], ";")
+    texts = table.columns
+    if not body.isascii() or any(space in body for space in {" ", "\t"} - {layout.delimiter}):
+        texts = [pc.utf8_trim_whitespace(column) for column in texts]
+    if ";" in body and layout.delimiter != ";":
+        texts[-1] = pc.utf8_rtrim(texts[-1], ";")
     for heading in layout.headings:
         place, name = max(enumerate(heading[: len(header)]), key=lambda pair: len(pair[1]))
         if pc.index(texts[place], name).as_py() >= 0:

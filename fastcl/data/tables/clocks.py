@@ -100,10 +100,11 @@ def _numbers_in(column: Column, delimiter: str, mark: str | None) -> Array:
         except pa.ArrowInvalid:
             pass
     # Within a few rows, every time may look like thousands: 1,020 and then 1,040.
-    commas = column.has(",")
-    if commas.all() and delimiter != "," and not column.has(".").any():
+    if not column.ever_has(","):
+        return numbers_in(column, ".")
+    if delimiter != "," and not column.ever_has(".") and all("," in cell for cell in column.sample):
         return numbers_in(column, mark or ",")
-    return numbers_in(column, decimal_mark([column], delimiter if commas.any() else ",", mark))
+    return numbers_in(column, decimal_mark([column], delimiter, mark))
 
 
 def _words_of(name: str) -> str:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from fastcl._progress import progress
 from fastcl.data.notes import Note
 from fastcl.data.recordings import TableOptions
 from fastcl.data.samples import DataError, NoTable
@@ -77,7 +78,7 @@ class Columns:
         channels = [cells.columns[place] for place in self.channels]
         mark = decimal_mark(channels, cells.delimiter, self._mark)
         values = np.empty((len(cells.lines), len(channels)))
-        for place, column in enumerate(channels):
+        for place, column in enumerate(progress("Reading numbers", channels)):
             values[:, place] = numbers_in(column, mark)
         clock = self._clock(cells, mark)
         self._mark = mark  # A stream's later rows may not show it.

@@ -41,11 +41,13 @@ def joined_table(tables: Mapping[Path, Table], options: TableOptions) -> Table:
     sensors = _wanted(_renamed(tables), options)
     if len(sensors) == 1:
         return sensors.popitem()[1]
-    times = {}
+    clocks = {}
     for path, table in sensors.items():
         with reading(path):
-            times[path] = _times_of(table)
-    if len({_clock(table).unit for table in sensors.values()}) > 1:
+            clocks[path] = _one_recording(table)
+    origin = min(clock.origin for clock in clocks.values())  # Since 1970, too few digits are left.
+    times = {path: clock.origin - origin + clock.times for path, clock in clocks.items()}
+    if len({clock.unit for clock in clocks.values()}) > 1:
         raise DataError(f"{next(iter(sensors)).parent}: only some of its clocks have a known unit")
     start = max(each.min() for each in times.values())
     end = min(each.max() for each in times.values())
@@ -136,12 +138,12 @@ def _wanted(sensors: dict[Path, Table], options: TableOptions) -> dict[Path, Tab
     return kept
 
 
-def _times_of(table: Table) -> Array:
+def _one_recording(table: Table) -> Clock:
     clock = _clock(table)
     steps = np.diff(clock.times)
     if table.ids or (steps < -pace.RESTART * pace.usual_step(steps, None)).any():
         raise DataError("has ids or a clock that restarts, and --join takes one recording a folder")
-    return clock.origin + clock.times
+    return clock
 
 
 def _at(instants: Array, times: Array, values: Array) -> Array:

@@ -1,5 +1,6 @@
 """Numbers as people write them: with a decimal point or comma, and separators of thousands."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,8 @@ def numbers_in(column: Column, mark: str | None) -> Array:
     if column.is_missing.any():
         texts = pc.if_else(column.is_missing, "nan", texts)
     if mark == ",":
-        texts = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
+        texts = pc.replace_substring(texts, ".", "") if column.ever_has(".") else texts
+        texts = pc.replace_substring(texts, ",", ".")
     try:
         values = np.asarray(texts.cast(pa.float64()))
     except pa.ArrowInvalid:
@@ -37,17 +39,20 @@ def numbers_in(column: Column, mark: str | None) -> Array:
 
 def decimal_mark(columns: Sequence[Column], delimiter: str, given: str | None) -> str | None:
     """One that cannot be a separator of thousands settles it. None if no cell has any."""
-    has_commas = any(column.has(",").any() for column in columns)
-    if not has_commas and given != ",":
-        if not any(column.has(".").any() for column in columns):
-            return given
-        if given or delimiter != ";":
-            return "."
+    present = [mark for mark in ".," if any(column.ever_has(mark) for column in columns)]
+    if not present:
+        return given
+    if present == [given] or (present == ["."] and not given and delimiter != ";"):
+        return present[0]
+    if len(present) == 1 and not given:  # A few cells usually show that it is no separator.
+        cells = (cell for column in columns for cell in column.sample if present[0] in cell)
+        if not all(re.match(_thousands(present[0]), cell) for cell in cells):
+            return present[0]
 
     decimals = {mark: [_has_decimal(column, mark) for column in columns] for mark in ".,"}
     counts = {mark: sum(found.sum() for found in decimals[mark]) for mark in ".,"}
     if not given and not any(counts.values()):
-        unclear = "," if has_commas else "."
+        unclear = present[-1]
         column = next(column for column in columns if column.has(unclear).any())
         cause = "could have a decimal mark or a separator of thousands"
         fault = column.fault(column.has(unclear), cause)
@@ -65,5 +70,8 @@ def _has_decimal(column: Column, mark: str) -> Array:
     has_mark = column.has(mark)
     if not has_mark.any():
         return has_mark
-    thousands = f"^[+\\-\u2212]?[1-9]\\d{{0,2}}([{mark}]\\d{{3}})+([^\\d{mark}]\\d*)?$"
-    return has_mark & ~np.asarray(pc.match_substring_regex(column.texts, thousands))
+    return has_mark & ~np.asarray(pc.match_substring_regex(column.texts, _thousands(mark)))
+
+
+def _thousands(mark: str) -> str:
+    return f"^[+\\-\u2212]?[1-9]\\d{{0,2}}([{mark}]\\d{{3}})+([^\\d{mark}]\\d*)?$"

@@ -16,7 +16,8 @@ from fastcl.data.tables.cells import Cells, cells_of_columns
 
 def cells_of_parquet(path: Path) -> Cells:
     """Those that pandas would write to a CSV file, with the index unless that only counts."""
-    with open(path, "rb") as file:
+    path.stat()  # A missing file then gets the usual message.
+    with pa.OSFile(str(path)) as file:
         try:
             facts = pyarrow.parquet.read_metadata(file)
             check_size("it", 8 * facts.num_rows * facts.num_columns, LARGEST_TEXT)

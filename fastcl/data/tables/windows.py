@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastcl.data._labels import Array
-from fastcl.data.notes import Note
+from fastcl.data.notes import Note, some_of
 from fastcl.data.recordings import Recordings, TableOptions
 from fastcl.data.samples import DataError
 from fastcl.data.tables import pace
@@ -50,6 +50,9 @@ def samples_of(timed: Timed, options: TableOptions, needs_labels: bool) -> Recor
         starts, labels = _windows(codes[rows.index], bounds, names, options, needs_labels)
         lengths = np.full(len(starts), window)
         notes += _notes_on_leftovers(len(rows.index), starts, window)
+        lost = [*map(repr, sorted({*filter(None, names)} - {*labels}))]
+        if needs_labels and labels and lost:
+            notes.append(Note(f"These labels never last for a whole window: {some_of(lost, 5)}."))
     else:
         starts, lengths = bounds[:-1], np.diff(bounds)
     if not len(starts) and timed.events.counts()[GAPS]:
