@@ -72,7 +72,7 @@ def test_a_docstring_has_every_argument_and_an_example_that_runs(cls):
     assert (failed, tried > 0) == (0, True)
 
 
-@pytest.mark.parametrize("command", ["learn", "predict", "export", "run", "report"])
+@pytest.mark.parametrize("command", ["learn", "evaluate", "predict", "export", "run", "report"])
 def test_the_examples_in_a_commands_help_are_accepted(command, capsys, monkeypatch):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])

@@ -50,10 +50,13 @@ def test_a_printed_call_is_accepted(heading, name, arguments):
 
 
 def test_each_printed_flag_exists(capsys):
-    for command in ("learn", "predict", "export", "run", "report"):
+    for command in ("learn", "evaluate", "predict", "export", "run", "report"):
         with contextlib.suppress(SystemExit):
             cli.main([command, "--help"])
-    pages = [(ROOT / f"docs/{name}.md").read_text() for name in ("command-line", "classifiers")]
+    pages = [
+        (ROOT / f"docs/{name}.md").read_text()
+        for name in ("command-line", "classifiers", "data", "evaluating")
+    ]
     shown, known = (
         {*re.findall(r"(?<![\w-])--[a-z][\w-]+", text)}
         for text in (" ".join(pages), capsys.readouterr().out)
@@ -64,5 +67,5 @@ def test_each_printed_flag_exists(capsys):
 
 def test_the_import_needs_only_torch_and_numpy():
     hidden = dict.fromkeys(["bs4", "pandas", "sklearn", "tqdm", "transformers"])
-    result = run_python(f"import sys; sys.modules.update({hidden}); import fastcl")
+    result = run_python(f"import sys; sys.modules.update({hidden}); import fastcl.strategies")
     assert result.returncode == 0, result.stderr

@@ -115,7 +115,7 @@ class _Writer:
         else:
             self._recent.append((window.values, answer.novelty))
 
-        place = {"id": name, "start": int(window.places[0]), "time": window.index[0]}
+        place = {"id": name, "start": int(window.places[0]), "time": window.source[0]}
         row = {"index": self.count} | {key: at for key, at in place.items() if at is not None}
         row["label"] = texts_of([answer.label])[0] if is_known else None
         row["probability"] = round(answer.probability, 4) if is_known else None

@@ -61,7 +61,8 @@ def execute(
         check_unchanged(classifier, stored, method, gate, seed)
 
     trials = []
-    for rows in window or [None]:
+    windows: list[int | None] = [*window] if window else [None]
+    for rows in windows:
         cut = flags | {"window": rows}
         try:
             if model:

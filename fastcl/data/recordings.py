@@ -39,7 +39,7 @@ class TableOptions:
     period: Period | None = None  # that the data must have
     default_label: str | None = None  # for a file with none
     rows_are_samples: bool = False
-    required: Sequence[str] = ()  # Of id, time, label and ignore, those that must be there.
+    required: Sequence[str] = ()  # the flags that were given, and not just recorded
 
     def after(self, data: "Recordings") -> Self:
         """For files that must agree with these."""
@@ -55,7 +55,7 @@ class TableOptions:
 
 def checked_options(given: Mapping[str, Any], known: Mapping[str, Any]) -> TableOptions:
     """The columns that are `given` must be there, unlike those that are only `known`."""
-    required = [role for role in ("id", "time", "label", "ignore") if role in given]
+    required = [role for role in ("id", "time", "label", "ignore", "names") if role in given]
     options = TableOptions(**{**known, **given}, required=required)
     if options.hop and not options.window:
         raise SettingError("--hop needs --window")

@@ -183,7 +183,7 @@ def test_a_long_gap_ends_a_recording(channels):
 
 
 def test_a_channel_that_is_mostly_missing_is_named():
-    with pytest.raises(DataError, match="no window.*'z' has the most gaps"):
+    with pytest.raises(DataError, match=r"no window.*'z' has the most gaps"):
         read(FRAME.assign(z=FRAME.z[::15]).to_csv(index=False), default_label="a", window=30)
 
 

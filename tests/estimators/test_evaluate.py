@@ -168,7 +168,7 @@ def test_a_group_is_a_column_or_a_pattern(like):
             tables.append(table.assign(person=person, label=name))
     written("all.csv", pd.concat(tables))
     expected = {person: {"accuracy": 1, "samples": 4} for person in "789"}
-    assert like("all.csv --window 40 --by person")["groups"] == expected
+    assert like("all.csv --window 40 --by person --ignore person")["groups"] == expected
     assert like(r"data --window 40 --by subject(\d)")["groups"] == expected
 
 
@@ -217,7 +217,14 @@ def test_long_work_shows_its_progress(like, capsys, monkeypatch):
     assert "Reading" not in run(capsys, learn).err
     monkeypatch.setattr("fastcl._progress.QUIET_SECONDS", 0)
     err = run(capsys, "predict m.pt data").err + run(capsys, "unlearn m.pt data/run").err
-    assert all(f"{work} 100%" in err for work in ("Reading", "Reading files", "Predicting", "Unlearning"))
+    assert all(
+        f"{work} 100%" in err for work in ("Reading", "Reading files", "Predicting", "Unlearning")
+    )
+
+
+def test_the_operators_are_there_once_torch_and_fastcl_are():
+    for imports in "import torch, fastcl", "import fastcl.ops, torch":
+        assert run_python(f"{imports}; torch.ops.fastcl.lmn_forward").returncode == 0
 
 
 def test_help_needs_no_torch():

@@ -116,8 +116,8 @@ def cells_of_rows(rows: Iterable[Row], header: list[str], delimiter: str) -> Cel
         skipped += [row.skipped for row in part]
     if not lines:
         raise NoTable("has no rows of data")
-    texts = (pa.chunked_array(column, pa.string()) for column in chunks)
-    return cells_of_columns(header, texts, np.array(lines), np.array(skipped), delimiter)
+    columns = (pa.chunked_array(column, pa.string()) for column in chunks)
+    return cells_of_columns(header, columns, np.array(lines), np.array(skipped), delimiter)
 
 
 def cells_of_columns(

@@ -39,7 +39,7 @@ class Columns:
         self.roles = {
             role: self._places[name]
             for role, name in role_names(options).items()
-            if name in self._places and self._places[name] not in ignored
+            if name in self._places and (self._places[name] not in ignored or role == "by")
         }
         wanted = [name.casefold() for name in options.channels or ()]
         self.channels = [self._places[name] for name in wanted if name in self._places]

@@ -29,7 +29,7 @@ def counters_in(tables: Sequence[Timed]) -> list[str]:
 
 def _rises_of(timed: Timed, channel: int) -> int | None:
     """None if it ever falls, except to wrap around, or stays level through a recording."""
-    values = timed.table.values[timed.rows.index, channel]
+    values = timed.table.values[timed.rows.source, channel]
     is_first = _is_first(timed)
     steps = np.where(is_first, np.nan, np.diff(values, prepend=np.nan))
     rises, falls = steps > 0, steps < 0
@@ -47,4 +47,4 @@ def _is_first(timed: Timed) -> Array:
     labels, rows = timed.table.labels, timed.rows
     if labels is None:
         return rows.is_first
-    return rows.is_first | (np.diff(labels.codes[rows.index], prepend=-1) != 0)
+    return rows.is_first | (np.diff(labels.codes[rows.source], prepend=-1) != 0)

@@ -46,8 +46,8 @@ def seconds_of(column: Column) -> tuple[list[Array], float | None]:
         else:
             raise column.fault(is_unread, "is not a time")
 
-    whole.sort(key=lambda times: np.abs(np.diff(times)).max(initial=np.timedelta64(0)))
     second = np.timedelta64(1, "s")
+    whole.sort(key=lambda times: np.abs(np.diff(times) / second).max(initial=0))
     seconds = [(times - times[0]) / second for times in whole]
     if _DAY.search(example):
         return seconds, whole[0][0] / second

@@ -152,9 +152,10 @@ def follow(
         by_id = _by_id(part)
         for name, rows in by_id.items():
             unit = part.clock.unit if part.clock else ""
-            followers[name] = followers.pop(name, None) or Follower(options, unit, once)
-            yield from ((name, frames) for frames in followers[name].push(rows))
-            tell(followers[name])
+            follower = followers.pop(name) if name in followers else Follower(options, unit, once)
+            followers[name] = follower  # The last one is the latest.
+            yield from ((name, frames) for frames in follower.push(rows))
+            tell(follower)
         wanted = min(followers[name].rows_for(missing(name)) for name in by_id)
         while len(followers) > _MOST_IDS:
             yield from finish(next(iter(followers)))

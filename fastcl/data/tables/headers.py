@@ -18,10 +18,10 @@ def header_of(layout: Layout, options: TableOptions) -> tuple[list[str] | None, 
     """None if it has no names of either kind. The notes include the layout's."""
     notes = [*map(Note, layout.notes)]
     fitting = _fitting(options.names or options.channels or (), layout, options)
-    if layout.header is not None:
-        is_nameless = layout.is_numbered and all(name.isdecimal() for name in layout.header)
-        if not fitting or (_is_whole(layout, options) and not is_nameless):
-            return layout.header or [""], notes
+    if layout.header is not None and (not fitting or _is_telling(layout, options)):
+        if "names" in options.required and layout.header != [*(options.names or ())]:
+            notes.append(Note("It has a header of its own, so --names was not used."))
+        return layout.header or [""], notes
     if fitting:
         return fitting, [*notes, Note(f"The columns were taken to be {', '.join(fitting)}.")]
     if options.names:
@@ -36,11 +36,13 @@ def numbered_header(layout: Layout) -> list[str]:
     return [f"column {place + 1}" for place in range(_filled_width(layout))]
 
 
-def _is_whole(layout: Layout, options: TableOptions) -> bool:
-    """Text that is narrower than the rows is a title or a torn header, unless it has all channels."""
+def _is_telling(layout: Layout, options: TableOptions) -> bool:
+    """Whether its header beats names that fit. Narrow text is a title, or a header's torn end."""
     names = {name.casefold() for name in layout.header or ()}
-    has_channels = bool(options.channels) and names >= {*map(str.casefold, options.channels or ())}
-    return has_channels or len(layout.headings[0]) >= _filled_width(layout)
+    if options.channels and names >= {name.casefold() for name in options.channels}:
+        return True
+    is_only_numbers = layout.is_numbered and all(map(str.isdecimal, names))
+    return len(layout.headings[0]) >= _filled_width(layout) and not is_only_numbers
 
 
 def _filled_width(layout: Layout) -> int:

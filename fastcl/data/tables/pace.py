@@ -42,7 +42,7 @@ def pace_of(steps: Array, window: int | None, expected: float | None = None) -> 
 def opening(steps: Array, window: int, expected: float) -> Array | None:
     """The steps of the first four windows, by both rows and time, or None if there are fewer.
 
-    They set the ratio of resampling, so that a stream, a file and that file once it has grown agree.
+    They set the ratio of resampling, on which a stream, a file and a log that grows must agree.
     """
     frames = _WINDOWS_OF_OPENING * window
     elapsed = np.nancumsum(steps.clip(0))

@@ -44,7 +44,7 @@ def resampled(recording: Rows, ratio: Fraction) -> Rows:
     """Each frame has the time and the place of the row that is nearest to it."""
     if ratio == 1:
         return recording
-    count = len(recording.index)
+    count = len(recording.source)
     with_ones = np.column_stack([recording.values, np.ones(count)])
     filtered = resample_poly(with_ones, ratio.denominator, ratio.numerator)
     # The ones show the weight of each frame's rows. So a level stays exact, even at the ends.
@@ -66,10 +66,10 @@ class Resampler:
         if self._ratio == 1:
             return rows
         rows = self._rows + rows if self._rows else rows
-        if not len(rows.index):
+        if not len(rows.source):
             return rows
         frames = resampled(rows, self._ratio)
-        end = len(frames.index) if is_last else max(len(frames.index) - _REACH - 1, self._done)
+        end = len(frames.source) if is_last else max(len(frames.source) - _REACH - 1, self._done)
         new = frames.take(slice(self._done, end))
         # Whole cycles of the ratio can go, once the filter no longer reaches them.
         cycles = max(math.floor((end - _REACH - 1) / self._ratio.denominator), 0)

@@ -28,7 +28,7 @@ EMPTY = "{:,} rows were left out, since they have no value at all."
 class Rows(NamedTuple):
     values: Array  # [n, channels]
     times: Array  # NaN if there is no clock
-    index: Array  # of each in its table. A stream keeps no table, and has its time as text here.
+    source: Array  # the index of each in its table, or in a stream the text of its time
     places: Array  # of each among the rows of its id, once those are in order
     is_first: Array  # whether a recording starts with it
 
@@ -106,7 +106,7 @@ def without_gaps(rows: Rows, events: Events) -> Rows:
     is_padding = _is_padding(rows)
     events.add(EMPTY, rows, is_padding)
     rows = rows.without(is_padding)
-    is_long = np.zeros(len(rows.index), bool)
+    is_long = np.zeros(len(rows.source), bool)
     for is_known in ~np.isnan(rows.values.T):
         before, after = _neighbours(is_known, rows.is_first)
         is_long |= after - before - 1 > LONGEST_GAP
@@ -122,7 +122,7 @@ def without_gaps(rows: Rows, events: Events) -> Rows:
 
 def settled(rows: Rows, raw_steps: Array, usual: float) -> int:
     """How many of these rows, which are in order, no later row can change."""
-    count, steps = len(rows.index), rows.steps()
+    count, steps = len(rows.source), rows.steps()
     recent = raw_steps[-64:]
     is_disordered = ((recent < 0) & (recent >= -pace.RESTART * usual)).any()
     has_hole = (steps[-3:] > pace.OTHER_RATE * usual).any()
@@ -134,7 +134,7 @@ def settled(rows: Rows, raw_steps: Array, usual: float) -> int:
     if leader >= 0 and pace.pauses(steps[:count], usual)[leader]:  # Its bunch may still grow.
         count = leader
     # A gap's end may lie in another channel's gap.
-    return count - min(_trailing(np.isnan(rows.values[:count]).any(1)), 2 * LONGEST_GAP + 2)
+    return count - min(_trailing(np.isnan(rows.values[:count]).sum(1) > 0), 2 * LONGEST_GAP + 2)
 
 
 def _trailing(flags: Array) -> int:
@@ -143,7 +143,7 @@ def _trailing(flags: Array) -> int:
 
 def _is_padding(rows: Rows) -> Array:
     """The rows with no value at either end of a recording."""
-    before, after = _neighbours(~np.isnan(rows.values).all(1), rows.is_first)
+    before, after = _neighbours(np.isfinite(rows.values).sum(1) > 0, rows.is_first)
     first, last = _ends(rows.is_first)
     return (before < first) | (after > last)
 

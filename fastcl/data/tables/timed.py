@@ -27,11 +27,11 @@ class Timed:
         if table.clock and _is_shuffled(rows):
             rows = _unshuffled(rows, table)
         elif not is_held_by_id:
-            breaks = table.breaks[rows.index] & ~rows.is_first
+            breaks = table.breaks[rows.source] & ~rows.is_first
             self.events.add(BREAKS, rows, breaks)
             rows = rows.parted(breaks)
         if table.groups:
-            rows = rows.parted(np.diff(table.groups.codes[rows.index], prepend=-1) != 0)
+            rows = rows.parted(np.diff(table.groups.codes[rows.source], prepend=-1) != 0)
         self.rows = self._by_clock(rows, options, is_held_by_id) if table.clock else rows
 
     def period_beside(self, wanted: Period | None, window: int | None) -> Period | None:
@@ -94,7 +94,7 @@ def _is_shuffled(rows: Rows) -> bool:
 def _unshuffled(rows: Rows, table: Table) -> Rows:
     rows = sorted_by_time(rows)
     if (ties := np.flatnonzero(rows.steps() == 0)).size:
-        first, second = table.lines[rows.index[[ties[0] - 1, ties[0]]]]
+        first, second = table.lines[rows.source[[ties[0] - 1, ties[0]]]]
         raise DataError(
             f"line {second}: repeats the time of line {first}, and the rows are not in order; "
             "name the column that tells its recordings apart with --id"
@@ -115,8 +115,8 @@ def _sorting_fills_holes(rows: Rows, usual: float) -> bool:
 def _check_day_and_month(rows: Rows, table: Table) -> None:
     """It does not matter which comes first, unless that changes the order of the rows."""
     if table.clock and table.clock.other is not None:
-        swapped = rows._replace(times=table.clock.other[rows.index])
-        was_moved = (np.diff(rows.index, prepend=-1) < 0) & ~rows.is_first
+        swapped = rows._replace(times=table.clock.other[rows.source])
+        was_moved = (np.diff(rows.source, prepend=-1) < 0) & ~rows.is_first
         is_undecided = was_moved.any() or len(table) <= 2
         if is_undecided and (swapped.steps() < 0).any():
             raise DataError(

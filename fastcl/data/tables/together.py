@@ -34,8 +34,8 @@ def read_tables(
     entries: Sequence[Entry], options: TableOptions, needs_labels: bool, notes: list[Note]
 ) -> dict[Path, Recordings]:
     """By file, or with `join` by folder. What concerns no single one is added to `notes`."""
-    files = progress("Reading files", entries) if len(entries) > 1 else entries
-    opened = [_opened(entry, options, needs_labels) for entry in files]
+    shown = progress("Reading files", entries) if len(entries) > 1 else entries
+    opened = [_opened(entry, options, needs_labels) for entry in shown]
     opened = _without_notes(opened, options, notes)
     for each in opened:
         if isinstance(each.content, DataError):

@@ -32,24 +32,24 @@ def samples_of(timed: Timed, options: TableOptions, needs_labels: bool) -> Recor
         return _row_by_row(table, codes, names, notes, needs_labels)
 
     _check_every_channel(table, window)
-    rows = timed.rows._replace(values=table.values[timed.rows.index])
+    rows = timed.rows._replace(values=table.values[timed.rows.source])
     rows = without_gaps(rows, timed.events)
     ratio = rows_per_frame(timed.period_beside(options.period, window), options.period)
     notes += [*timed.events.notes(), *notes_on_rate(timed.period, options.period, ratio)]
-    bounds = np.r_[np.flatnonzero(rows.is_first), len(rows.index)]
+    bounds = np.r_[np.flatnonzero(rows.is_first), len(rows.source)]
     if not window:  # A sequence may have its label on just one row, which resampling could lose.
         labels = _labels_of_recordings(table, rows, bounds, codes, names, needs_labels)
-    if ratio != 1 and len(rows.index):
+    if ratio != 1 and len(rows.source):
         parts = [resampled(rows.take(slice(*ends)), ratio) for ends in pairwise(bounds)]
-        bounds = np.cumsum([0, *(len(part.index) for part in parts)])
+        bounds = np.cumsum([0, *(len(part.source) for part in parts)])
         rows = Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
     if window:
         if needs_labels:
-            bounds = np.union1d(bounds, np.flatnonzero(np.diff(codes[rows.index])) + 1)
-        starts, labels = _windows(codes[rows.index], bounds, names, options, needs_labels)
+            bounds = np.union1d(bounds, np.flatnonzero(np.diff(codes[rows.source])) + 1)
+        starts, labels = _windows(codes[rows.source], bounds, names, options, needs_labels)
         lengths = np.full(len(starts), window)
-        notes += _notes_on_leftovers(len(rows.index), starts, window)
+        notes += _notes_on_leftovers(len(rows.source), starts, window)
         lost = [*map(repr, sorted({*filter(None, names)} - {*labels}))]
         if needs_labels and labels and lost:
             notes.append(Note(f"These labels never last for a whole window: {some_of(lost, 5)}."))
@@ -59,7 +59,7 @@ def samples_of(timed: Timed, options: TableOptions, needs_labels: bool) -> Recor
         gappiest = table.channels[np.isnan(table.values).sum(0).argmax()]
         notes.append(Note(f"The channel {gappiest!r} has the most gaps; --ignore leaves it out."))
 
-    firsts = rows.index[starts]
+    firsts = rows.source[starts]
     keys: dict[str, list[Any]] = {}
     if table.ids:
         keys["id"] = table.ids.at(firsts)
@@ -180,10 +180,10 @@ def _labels_of_recordings(
     of_ids = [*map(found_in, rows_of_ids)]
     labels: list[str | None] = []
     for first, end in pairwise(bounds.tolist()):
-        code = ids[rows.index[first]]
+        code = ids[rows.source[first]]
         found = of_ids[code]
         if len(found) > 1:
-            found = found_in(rows.index[first:end]) or found
+            found = found_in(rows.source[first:end]) or found
         subject = f"the id {table.ids.names[code]!r} " if table.ids else ""
         if len(found) > 1 and table.ids:
             raise DataError(
