@@ -34,7 +34,7 @@ def read_paths(
     entries, notes = entries_of(paths, split)
     parts = _parts_of(entries, options, is_training, split, notes)
     if not parts:
-        raise DataError(f"{paths[0]}: holds no data. {' '.join(map(str, notes))}")
+        raise DataError(f"{paths[0]}: holds no table of numbers. {' '.join(map(str, notes))}")
     first = next((part for part in parts.values() if part.channels), next(iter(parts.values())))
     is_one_file = len(paths) == 1 and not paths[0].is_dir()
     data = dataclasses.replace(

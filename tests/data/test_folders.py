@@ -233,7 +233,7 @@ def test_a_workbook_with_two_tables_needs_its_sheet():
 def test_a_file_is_refused_as_what_it_is(name, cause):
     written(f"data/walk/{name}", "[1, 2]")
     for path in "data", f"data/walk/{name}":
-        with pytest.raises(DataError, match=f"{cause}|holds no data"):
+        with pytest.raises(DataError, match=f"{cause}|holds no table of numbers"):
             read(path, default_label="a")
     with pytest.raises(DataError, match=cause):
         read(f"data/walk/{name}", default_label="a")

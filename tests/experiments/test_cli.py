@@ -63,7 +63,7 @@ def test_digits_with_seeds_repeats_exactly(tmp_path):
         (["missing.npz"], "missing.npz: no such file"),
         (["digitz"], "not one of digits"),
         (["text.npz"], "text.npz: not an .npz archive"),
-        (["earlier"], "earlier: holds no file that ends in .csv"),
+        (["earlier"], "earlier: holds no table of numbers"),
         (["own.npz", "--tasks", "9"], "own.npz: cannot split 4 classes into 9 tasks"),
         (["own.npz", "--out", "earlier"], "holds earlier results"),
         (["own.npz", "--out", "earlier", "--resume"], "is not a results file"),
