@@ -2,7 +2,8 @@
 
     python bench/gpu_crossover.py
 
-`auto` takes a kernel wherever one serves. The last lines say whether it wins at all those sizes.
+`auto` takes a kernel wherever one serves, but for an LSTM's largest batches. The last lines say
+whether the kernel wins at all sizes.
 """
 
 import sys
@@ -17,7 +18,7 @@ import fastcl
 from fastcl.nn import LMN, LSTM, AutoencoderGate, LSTMAutoencoder
 
 T, D, N = 100, 4, 4
-BATCHES = (1, 32, 256)
+BATCHES = (1, 32, 256, 1024)
 WIDTHS = (32, 64, 96, 128, 160, 256, 257, 384, 512)  # 257 takes the next tile.
 
 
