@@ -1,5 +1,6 @@
 """Finds the files of a folder, their classes, and the split that each belongs to."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,10 @@ from fastcl.data.samples import DataError
 Split = Literal["train", "test"]
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _VALIDATION = {"val", "valid", "validation", "dev"}
+_SPLIT_IN_NAME = re.compile(r"(?:^|[\W_])(train|training|test|testing)$", re.IGNORECASE)
+_Files = dict[
+    Path, tuple[str, ...]
+]  # each with the folders above it, of which the first is its class
 
 
 class Entry(NamedTuple):
@@ -43,21 +48,21 @@ def _entries_in(folder: Path, split: Split, listing: Listing, notes: list[Note])
     files = _files_in(folder)
     readable = _readable(folder, files)
     splits = _splits_of(folder, readable, listing)
-    root, wanted = splits.get(split) or splits.get("train") or (folder, readable)
-    of_other_split = {file for _, others in splits.values() for file in others} - {*wanted}
+    everything = {file: _folders_of(file, folder) for file in readable}
+    wanted = splits.get(split) or next(iter(splits.values()), everything)
+    of_other_split = {file for others in splits.values() for file in others} - {*wanted}
     if of_other_split and split == "test":
         notes.append(Note(f"The answers are for the test split of {folder} alone."))
 
     # Files beside the folders of the classes belong to none of them.
-    wanted = [file for file in wanted if file.parent != root or listing.of(file)] or wanted
-    unread = sorted({*files} - {*wanted} - of_other_split)
+    wanted = {file: above for file, above in wanted.items() if above or listing.of(file)} or wanted
+    unread = [file for file in files if file not in wanted and file not in of_other_split]
     if unread := [file for file in unread if file.name != LISTING]:
         notes.append(Note(f"{len(unread):,} files were not read: {some_of(unread, 3)}."))
-    entries = []
-    for file in wanted:
-        label = None if file.parent == root else label_text(file.relative_to(root).parts[0])
-        entries.append(_listed(Entry(file, label, is_named=False), listing))
-    return entries
+    return [
+        _listed(Entry(file, label_text(above[0]) if above else None, is_named=False), listing)
+        for file, above in wanted.items()
+    ]
 
 
 def _listed(entry: Entry, listing: Listing) -> Entry:
@@ -66,29 +71,41 @@ def _listed(entry: Entry, listing: Listing) -> Entry:
     return entry
 
 
-def _splits_of(
-    folder: Path, files: list[Path], listing: Listing
-) -> dict[str, tuple[Path, list[Path]]]:
-    """The root and the files of each. Beside `bus` and `car`, a folder `train` is a class."""
-    below: dict[str, list[Path]] = {}
-    for file in files:
-        if file.parent != folder:
-            below.setdefault(file.relative_to(folder).parts[0], []).append(file)
-    splits = {}
-    for name, found in below.items():
-        if split := _SPLITS.get(name.casefold()):
-            if split in splits:
-                raise DataError(f"{folder}: has two folders for its {split} split; name one")
-            splits[split] = folder / name, found
-    others = {name.casefold() for name in below} - {*_SPLITS, *_VALIDATION}
-    if "train" in splits and ("test" in splits or not others):
-        return splits
+def _folders_of(file: Path, folder: Path) -> tuple[str, ...]:
+    return file.parent.relative_to(folder).parts
 
-    splits = {}
-    for file in files:  # A listing may have both splits in one folder.
-        if (item := listing.of(file)) and item.category in _SPLITS:
-            splits.setdefault(_SPLITS[item.category], (folder, []))[1].append(file)
-    return splits if len(splits) > 1 else {}
+
+def _splits_of(folder: Path, files: list[Path], listing: Listing) -> dict[str, _Files]:
+    """They may be folders above the classes or just below them, listed, or a pair of files."""
+    above = {file: _folders_of(file, folder) for file in files}
+    for depth in 0, 1:
+        if splits := _split_by_folders(above, depth):
+            return splits
+    for file in files:
+        item = listing.of(file)
+        ending = None if above[file] else _SPLIT_IN_NAME.search(file.stem)
+        name = item.category if item else ending[1].casefold() if ending else ""
+        if name in _SPLITS:
+            splits.setdefault(_SPLITS[name], {})[file] = above[file]
+    is_whole = len(splits) > 1 and not any(above[file] for file in files if not listing.of(file))
+    return splits if is_whole else {}
+
+
+def _split_by_folders(files: _Files, depth: int) -> dict[str, _Files]:
+    """Beside `bus` and `car`, a folder `train` is a class."""
+    deep = {file: above for file, above in files.items() if len(above) > depth}
+    names = {_SPLITS.get(name := above[depth].casefold(), name) for above in deep.values()}
+    has_both = names >= {"train", "test"}
+    if not (has_both or (depth == 0 and names <= {"train", "test", *_VALIDATION})):
+        return {}
+    # One folder around everything, as an archive unpacks to, is no class.
+    has_wrapper = len({above[:depth] for above in deep.values()}) == 1
+    splits: dict[str, _Files] = {}
+    for file, above in deep.items():
+        if split := _SPLITS.get(above[depth].casefold()):
+            outer, inner = above[:depth], above[depth + 1 :]
+            splits.setdefault(split, {})[file] = inner if has_wrapper and inner else outer + inner
+    return splits
 
 
 def _readable(folder: Path, files: list[Path]) -> list[Path]:

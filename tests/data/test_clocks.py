@@ -56,6 +56,10 @@ def test_a_clock_has_its_name_as_a_whole_word(name):
     assert read({name: 20 * N}).period[0] == pytest.approx(0.02 if "ms" in name else 20)
 
 
+def test_a_clock_that_cannot_be_read_is_named():
+    assert "No clock could be read" in read({"timestamp": 120 * ["soon"]}).notes[1]
+
+
 def test_a_column_that_counts_from_1970_is_a_clock():
     assert read({"when": 1.7e9 + N / 50}).period == (pytest.approx(0.02), "s")
 
@@ -71,7 +75,7 @@ def test_a_column_that_rests_in_one_recording_is_no_counter(role):
     assert "heat" in read({"heat": N.clip(max=59), role: N // 60}, window=20).channels
 
 
-@pytest.mark.parametrize("form", ["%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d %b %Y"])
+@pytest.mark.parametrize("form", ["%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d %b %Y", "%Y%m%d"])
 @pytest.mark.parametrize("every", ["MS", "D"])
 def test_days_and_months_are_read_as_a_steady_clock(form, every):
     dates = pd.date_range("2020-01-01", periods=120, freq=every).strftime(form)

@@ -35,6 +35,29 @@ def test_splits_are_no_classes(train, test):
     ]
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "archive/{split}/{name}/a.csv",
+        "{name}/{split}/a.csv",
+        "{name}/{split}/Ann/a.csv",
+        "{name}_{split}.csv",
+    ],
+)
+def test_other_places_for_the_splits(layout):
+    for split, rows in ("train", 200), ("test", 50):
+        for name in "walk", "run":
+            table = log(name, rows) if "/" in layout else log(name, rows).assign(label=name)
+            written(f"data/{layout.format(split=split, name=name)}", table)
+    train, test = read("data"), read_test_split(Path("data"), TableOptions())
+    assert (train.labels, train.lengths.tolist()) == (["run", "walk"], [200, 200])
+    assert (test.labels, test.lengths.tolist()) == (["run", "walk"], [50, 50])
+
+
+def test_a_lone_split_is_no_class():
+    assert read(classes_in("data/test").parent).labels == ["run", "walk"]
+
+
 def test_train_is_a_class_beside_other_classes():
     written(classes_in("data") / "train/a.csv", log("jump"))
     assert read("data").labels == ["run", "train", "walk"]
@@ -50,6 +73,7 @@ NOTES = {
     "README.txt": "Recorded on Monday.\n",
     "notes.txt": "Taken at 50 Hz by 3 people\nwith the phone in 1 hand\nand 2 in a pocket\n",
     "empty.csv": "",
+    "labels.txt": "1 WALKING\n2 RUNNING\n3 SITTING\n",
     "aborted.csv": "time,x,y\n",
     "Metadata.csv": "version,device,recording time,rate\n3,Phone,2026-06-18 16:48:30,10\n",
     "meta/device.csv": "property,value\nbrand,Acme\nrange,78.4\nresolution,0.002\npower,0.15\n",

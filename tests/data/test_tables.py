@@ -201,6 +201,26 @@ def test_a_label_that_gets_no_window_is_named():
     assert "These labels never last for a whole window: 'Walk'." in notes
 
 
+def test_the_stamps_of_a_serial_monitor_hide_no_channel():
+    lines = ["x,y", "1,2", "3,1", "", "2,2", "0,5"]
+    data = read("".join(f"12:00:01.250 -> {line}\n" for line in lines), default_label="a")
+    assert [series.tolist() for series in data.series()] == [[[1, 2], [3, 1]], [[2, 2], [0, 5]]]
+
+
+def test_a_shuffled_index_is_no_channel_and_an_index_finger_is_one():
+    shuffled = FRAME.sample(frac=1, random_state=0).reset_index()
+    for index, channels in (shuffled["index"], [*"xyz"]), (shuffled["index"] % 7, [*shuffled]):
+        text = shuffled.assign(index=index).to_csv(index=False)
+        assert read(text, default_label="a").channels == channels
+
+
+def test_sensors_that_take_turns_are_not_one_recording():
+    text = FRAME.assign(time=FRAME.index // 2, sensor=20 * ["acc", "gyro"]).to_csv(index=False)
+    with pytest.raises(DataError, match="take turns by the column 'sensor'"):
+        read(text, default_label="a")
+    assert read(text, default_label="a", id="sensor").lengths.tolist() == [20, 20]
+
+
 def test_each_take_may_have_a_label_of_its_own():
     assert read("x,label\n1,a\n3,a\n\n2,b\n1,\n").labels == ["a", "b"]
 

@@ -28,6 +28,7 @@ _SECONDS = {
     r"\b([u\u03bc]s|micros\w*)\b": 1e-6,
     r"\b(ns|nanos\w*)\b": 1e-9,
 }
+_DAY = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")  # as in 20241231
 _SINCE_1970 = 1e9, 3e9  # seconds, from 2001 to 2065
 
 
@@ -69,8 +70,8 @@ def has_clock_name(name: str) -> bool:
 
 def read_clock(column: Column, delimiter: str, mark: str | None) -> Clock:
     if column.is_missing.any():
-        raise column.fault(column.is_missing, "is not a time")
-    if holds_dates(column) or not column.is_numeric:
+        raise column.fault(column.is_missing, "is not a time; fill it in, or --ignore the clock")
+    if holds_dates(column) or not column.is_numeric or all(map(_DAY.fullmatch, column.sample)):
         (times, *others), origin = seconds_of(column)
         other = others[0] if others else None
         return Clock(column.name, times, "s", column.at, origin or 0, origin is not None, other)

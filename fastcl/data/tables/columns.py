@@ -1,6 +1,7 @@
 """Which columns of a table are its ids, its labels, its clocks and its channels."""
 
 import contextlib
+import re
 from collections import Counter
 
 import numpy as np
@@ -17,7 +18,9 @@ from fastcl.data.tables.numbers import decimal_mark, numbers_in
 from fastcl.data.tables.table import Codes, Table, breaks_of
 
 _ROLES = "id", "time", "label"
-_INDEX_NAMES = "", "unnamed: 0"  # Pandas writes its index with no name, and reads it back with one.
+# Pandas writes its index with no name, and reads it back with one.
+_INDEX_NAME = re.compile(r"|unnamed: 0(\.\d+)?", re.IGNORECASE)
+_MOST_TAKING_TURNS, _FEWEST_TURNS = 6, 20
 
 
 def role_names(options: TableOptions) -> dict[str, str]:
@@ -48,7 +51,7 @@ class Columns:
         filled = _without_empty_rows(cells)
         others = {place: c for place, c in enumerate(filled.columns) if place not in taken}
         clocks = [place for place, c in others.items() if _is_clock(c, cells.delimiter)]
-        named = [place for place, c in others.items() if c.name.casefold() not in _INDEX_NAMES]
+        named = [place for place, c in others.items() if not _is_index(c)]
         numeric = [place for place in named if place not in clocks and others[place].is_numeric]
         if not wanted:
             self.channels = numeric
@@ -60,6 +63,11 @@ class Columns:
             self._choose_clock({place: others[place] for place in clocks}, cells.delimiter)
         unread = [c for place, c in others.items() if place not in (*self.channels, *clocks)]
         self.notes = _notes_on([others[place] for place in clocks], unread)
+        if clocks and "time" not in self.roles:
+            self.notes += (Note("No clock could be read, so rate and pauses were not checked."),)
+        if "time" in self.roles and "id" not in self.roles and not options.rows_are_samples:
+            for column in unread:
+                _check_no_turns(column)
 
     def table(self, cells: Cells) -> Table:
         # An empty row has no place among ids or times. With neither, it is a gap.
@@ -130,8 +138,30 @@ def _without_empty_rows(cells: Cells) -> Cells:
 
 
 def _is_clock(column: Column, delimiter: str) -> bool:
-    is_index = column.name.casefold() in _INDEX_NAMES
-    return holds_dates(column) if is_index else is_clock(column, delimiter)
+    return holds_dates(column) if _is_index(column) else is_clock(column, delimiter)
+
+
+def _is_index(column: Column) -> bool:
+    """A glove's index finger repeats its values, and a shuffled table's index does not."""
+    if column.name.casefold() == "index":
+        return all(map(str.isdecimal, column.sample)) and len({*column.sample}) == len(
+            column.sample
+        )
+    return bool(_INDEX_NAME.fullmatch(column.name))
+
+
+def _check_no_turns(column: Column) -> None:
+    """The rows of several sensors or devices must not pass for one recording."""
+    kinds = {cell.casefold() for cell in column.sample} - {"true", "false"}
+    if column.is_numeric or not 0 < len(kinds) <= _MOST_TAKING_TURNS:
+        return
+    codes, names = Codes.of(column)
+    changes = np.count_nonzero(np.diff(codes))
+    if "" not in names and changes >= max(0.9 * len(codes), _FEWEST_TURNS):
+        raise DataError(
+            f"its rows take turns by the column {column.name!r}; if that tells recordings apart, "
+            "name it with --id, and else with --ignore. Sensors need a column or a file each"
+        )
 
 
 def _notes_on(clocks: list[Column], unread: list[Column]) -> tuple[Note, ...]:

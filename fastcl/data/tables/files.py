@@ -18,7 +18,7 @@ from fastcl.data.tables.cells import Cells, cells_of_text
 from fastcl.data.tables.clocks import Clock
 from fastcl.data.tables.columns import Columns
 from fastcl.data.tables.headers import header_of, layout_of, numbered_header
-from fastcl.data.tables.layout import SAMPLED_LINES, Layout
+from fastcl.data.tables.layout import SAMPLED_LINES, Layout, without_monitor_stamps
 from fastcl.data.tables.table import Table
 from fastcl.data.tables.ucr import read_ucr
 
@@ -42,6 +42,7 @@ class TableFile:
 
         is_workbook = path.suffix.lower() in WORKBOOKS
         text = _only_sheet(path, options) if is_workbook else read_text(path, options.encoding)
+        text = without_monitor_stamps(text)
         self.layout = layout = _layout_of(text, options)
         if self._is_ucr(layout):
             return read_ucr(text, layout, options)
@@ -85,7 +86,7 @@ def _only_sheet(path: Path, options: TableOptions) -> str:
     for name, text in sheets.items():
         with contextlib.suppress(NoTable):
             layout = _layout_of(text, options)
-            if len(layout.sample) > 2 and not layout.is_mostly_words:
+            if len(layout.sample) > 2 and layout.share_of_words < 0.5:
                 tables[name] = text
     if len(tables) > 1:
         raise DataError(f"has tables on the sheets {', '.join(tables)}; choose one with --sheet")

@@ -16,6 +16,7 @@ NUMBER = re.compile(
 )
 _DELIMITERS = "\t", ";", "|", ","
 _UNIT = re.compile(r"[\[(].*[\])]|[^ /]{1,3}/.{1,4}|[mu\u00b5n]?s|sec|m?V|\u00b0.?|%")
+_MONITOR_STAMP = re.compile(r"^\d\d:\d\d:\d\d[.:]\d{3} -> ", re.MULTILINE)
 _LONGEST_TITLE = 20  # lines
 
 
@@ -60,11 +61,11 @@ class Layout:
             self.notes.append("The first row numbers the columns, and was taken for the header.")
 
     @property
-    def is_mostly_words(self) -> bool:
-        """As notes are. A cell with a digit may be a number, a date or an id."""
+    def share_of_words(self) -> float:
+        """Notes are mostly words. What has a digit may be a number, a date or an id."""
         cells = [cell for row in self.sample for cell in row if cell.lower() not in MISSING]
         words = [word for cell in cells for word in cell.split()]
-        return 2 * sum(not any(map(str.isdigit, word)) for word in words) > len(words)
+        return sum(not any(map(str.isdigit, word)) for word in words) / max(len(words), 1)
 
     def rows(self, lines: Iterable[str], first_line: int) -> Iterator[Row]:
         """Those with data. Files that were joined repeat their headers."""
@@ -76,6 +77,11 @@ class Layout:
             else:
                 yield row._replace(skipped=row.skipped + skipped) if skipped else row
                 skipped = 0
+
+
+def without_monitor_stamps(text: str) -> str:
+    """Arduino's serial monitor can put the time before each line, even a header or an empty one."""
+    return _MONITOR_STAMP.sub("", text) if ">" in text else text
 
 
 def _rows_of(

@@ -13,7 +13,7 @@ from fastcl.data.samples import DataError, NoTable
 from fastcl.data.tables.cells import cells_of_rows, fitted
 from fastcl.data.tables.columns import Columns
 from fastcl.data.tables.headers import header_of, layout_of, numbered_header
-from fastcl.data.tables.layout import NUMBER, BadLine, Row
+from fastcl.data.tables.layout import NUMBER, BadLine, Row, without_monitor_stamps
 from fastcl.data.tables.rows import LONGEST_GAP
 from fastcl.data.tables.table import Table
 
@@ -31,6 +31,7 @@ class LiveTable:
     ) -> None:
         """`width` is the number of the model's channels."""
         self._wanted, self._width, self._note = options.channels, width, note
+        lines = map(without_monitor_stamps, lines)
         head, sample = _head_of(lines, width, min(max(options.window or 0, 2), _SAMPLED_ROWS))
         self._layout = layout = layout_of(sample, options)
         header, notes = header_of(layout, options)

@@ -116,15 +116,18 @@ def _without_notes(
 
 def _has_table(opened: _Opened, options: TableOptions) -> bool:
     layout = opened.file.layout
-    is_prose = layout is not None and layout.header is None and layout.is_mostly_words
+    is_prose = layout is not None and layout.header is None and layout.share_of_words > 0.5
     is_read_by_names = bool(options.names) and isinstance(opened.content, Table)
     return not isinstance(opened.content, NoTable) and (not is_prose or is_read_by_names)
 
 
 def _is_data(opened: _Opened, channels: set[str]) -> bool:
     content, layout = opened.content, opened.file.layout
-    if layout is None or layout.header is None or isinstance(content, Recordings):
+    if layout is None or isinstance(content, Recordings):
         return True
+    if layout.header is None:  # A list of numbered classes has a word in each row.
+        names = content.channels if isinstance(content, Table) else ()
+        return layout.share_of_words < 0.5 or not channels.isdisjoint(map(str.casefold, names))
     if channels & {name.casefold() for name in layout.header}:
         return True
     has_clock = isinstance(content, Table) and content.clock is not None

@@ -24,7 +24,7 @@ def samples_of(timed: Timed, options: TableOptions, needs_labels: bool) -> Recor
     if needs_labels and table.labels is None and not options.default_label:
         raise DataError(
             "has no column called label; name the one that holds the classes with --label, or the "
-            "file's class with --class"
+            "file's class with --class, or keep a folder for each class"
         )
     notes = [*table.notes]
     codes, names = _labels_of(table, options, notes)
