@@ -119,6 +119,11 @@ def test_rows_that_are_stamped_in_packets_have_no_pauses(period, size, within):
     assert data.keys["start"] == [0, 40, 80]
 
 
+def test_a_burst_after_a_pause_does_not_change_the_rate():
+    times = np.r_[N[:40], np.full(30, 5000), 5001 + N[:50]] / 50
+    assert read({"time": times}, window=20).period[0] == pytest.approx(0.02)
+
+
 def test_a_stall_is_no_pause_if_its_rows_follow_it():
     times = np.r_[N[:30], np.full(70, 99), N[100:]] / 50
     assert read({"time": times}, window=40).keys["start"] == [0, 40, 80]

@@ -96,9 +96,12 @@ def run_lengths(flags: Array) -> Array:
 def _measured(steps: Array, usual: float) -> Pace | None:
     """The mean step between the first and the last bunch, which may both be incomplete."""
     is_pause = pauses(steps, usual)
-    kept = steps[np.isfinite(steps) & ~is_pause & ~at_another_rate(steps, usual, is_pause)]
+    is_kept = np.isfinite(steps) & ~is_pause & ~at_another_rate(steps, usual, is_pause)
+    # The time of a bunch that follows a pause lies within that pause.
+    leader = np.arange(len(steps)) - run_lengths(steps < usual / OTHER_RATE)
+    kept = steps[is_kept & ~is_pause[leader]]
     leaders = np.flatnonzero(kept >= usual / OTHER_RATE)
-    if len(leaders) < 2 or 2 * len(kept) < np.isfinite(steps).sum():
+    if len(leaders) < 2 or 2 * is_kept.sum() < np.isfinite(steps).sum():
         return None
     kept = kept[leaders[0] : leaders[-1]]
     means = _means(kept, 8 * len(kept) // (len(leaders) - 1))
