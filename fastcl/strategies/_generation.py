@@ -171,7 +171,7 @@ class _Ticks:
 
 def progress_bar(work: str, texts: int, is_shown: bool) -> Any:
     """It appears only once the work has taken a while."""
-    from tqdm import tqdm  # `import fastcl` needs only torch and NumPy.
+    from tqdm import tqdm  # Strategies need only torch and NumPy to import.
 
     layout = "{l_bar}{bar}| {total} texts [{elapsed}<{remaining}]"
     return tqdm(

@@ -81,8 +81,7 @@ def at_another_rate(steps: Array, usual: float, is_pause: Array) -> Array:
     is_other = run_lengths(is_slow) > _MOST_SLOW
     bunched = run_lengths(is_bunched & (steps > 0))
     if bunched.max(initial=0) > _MOST_BUNCHED:
-        leader = np.arange(len(steps)) - run_lengths(is_bunched)  # the step before each bunch
-        owed = np.where(is_slow, steps / usual, 0)[leader]
+        owed = np.where(is_slow, steps / usual, 0)[_leader_of_each(steps, usual)]
         is_other |= bunched > _MOST_BUNCHED + owed
     return is_other
 
@@ -93,13 +92,17 @@ def run_lengths(flags: Array) -> Array:
     return counts - np.maximum.accumulate(np.where(flags, 0, counts))
 
 
+def _leader_of_each(steps: Array, usual: float) -> Array:
+    """The index of the step before each one's bunch, or its own if it is in none."""
+    return np.arange(len(steps)) - run_lengths(steps < usual / OTHER_RATE)
+
+
 def _measured(steps: Array, usual: float) -> Pace | None:
     """The mean step between the first and the last bunch, which may both be incomplete."""
     is_pause = pauses(steps, usual)
     is_kept = np.isfinite(steps) & ~is_pause & ~at_another_rate(steps, usual, is_pause)
     # The time of a bunch that follows a pause lies within that pause.
-    leader = np.arange(len(steps)) - run_lengths(steps < usual / OTHER_RATE)
-    kept = steps[is_kept & ~is_pause[leader]]
+    kept = steps[is_kept & ~is_pause[_leader_of_each(steps, usual)]]
     leaders = np.flatnonzero(kept >= usual / OTHER_RATE)
     if len(leaders) < 2 or 2 * is_kept.sum() < np.isfinite(steps).sum():
         return None

@@ -16,7 +16,7 @@ class Progress:
         self._first: tuple[float, float] | None = None  # The time and size of the first progress.
         self._bar = None
         if is_shown:
-            from tqdm import tqdm  # `import fastcl` needs only torch and NumPy.
+            from tqdm import tqdm  # Strategies need only torch and NumPy to import.
 
             self._bar = tqdm(desc=work, total=total, unit="batch")
 
