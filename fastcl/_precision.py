@@ -1,6 +1,7 @@
 """Half precisions, autocast and TF32."""
 
 import contextlib
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -60,6 +61,21 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     if _is_autocasting(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """For products and convolutions. By default, cuDNN rounds those of float32 to ten bits."""
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.cudnn.conv
+    before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
 
 
 def _is_autocasting(device_type: str) -> bool:

@@ -7,7 +7,7 @@ import onnxruntime
 import torch
 from torch.nn.functional import pad
 
-from fastcl._onnx.graph import FLOAT, INT64, Graph, Steps, serialised
+from fastcl._onnx.graph import FLOAT, INT64, Graph, Steps, model_of, serialised
 from fastcl.estimators.export import onnx_gim
 
 
@@ -80,7 +80,9 @@ def _session(g, feeds, ranks):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(serialised(g.finished(inputs, outputs), {}), options)
+    session = onnxruntime.InferenceSession(
+        serialised(model_of(g.finished(inputs, outputs)), {}), options
+    )
     arrays = {name: value.contiguous().numpy() for name, value in feeds.items()}
     names = list(ranks)
     return lambda: session.run(names, arrays)

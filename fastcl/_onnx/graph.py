@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-try:
+from fastcl._errors import needing
+
+with needing("onnx", "export"):
     import onnx
     from onnx import TensorProto, helper
-except ImportError as error:
-    raise ImportError(
-        "export needs an extra; in fastcl's source folder: pip install '.[onnx]'"
-    ) from error
 
 FLOAT, DOUBLE, INT32, INT64 = (
     TensorProto.FLOAT,
@@ -94,9 +92,12 @@ class Graph:
         return self._constants[-1].name
 
 
-def serialised(graph: Any, metadata: dict[str, str]) -> bytes:
-    opsets = [helper.make_opsetid("", 17)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=8, producer_name="fastcl")
+def model_of(graph: Any) -> Any:
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def serialised(model: Any, metadata: dict[str, str]) -> bytes:
+    model.producer_name = "fastcl"
     helper.set_model_props(model, metadata)
     onnx.checker.check_model(model)
     return model.SerializeToString()

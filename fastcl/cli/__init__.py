@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fastcl._errors import SettingError
+from fastcl._errors import MissingExtra, SettingError
 from fastcl.cli import _arguments, _run_arguments
 
 __all__ = ["main"]
@@ -31,6 +31,8 @@ _COMMANDS = {
 _EXAMPLES = {
     "learn": [
         "model.pt recordings/ --window 200",
+        "model.pt photos/",
+        "model.pt tickets.csv --text body --label team",
         "model.pt monday.csv tuesday.csv --class jump",
         "model.pt april.csv --test held-out.csv",
         "model.pt --forget idle --rename jog=run",
@@ -98,7 +100,7 @@ def _execute(name: str, arguments: dict[str, Any]) -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         _flush_or_drop()
-    except (DataError, OSError, SettingError) as error:
+    except (DataError, MissingExtra, OSError, SettingError) as error:
         _flush_or_drop()
         return _fail(str(error))
     except KeyboardInterrupt:

@@ -3,10 +3,11 @@
 import argparse
 import codecs
 import csv
+import re
 from pathlib import Path
 from typing import Any
 
-from fastcl._choices import CLASSIFIER_METHODS, GATES
+from fastcl._choices import CLASSIFIER_METHODS, GATES, MEDIA
 
 _MOST_FOLDS = 20
 
@@ -17,8 +18,15 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _counts(text: str) -> list[int]:
-    return [*dict.fromkeys(_count(part.strip()) for part in text.split(","))]
+def _span(text: str) -> float:
+    """Rows, or seconds."""
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"expected a number above 0, got {text!r}")
+    return float(text) if float(text) % 1 else int(float(text))
+
+
+def _spans(text: str) -> list[float]:
+    return [*dict.fromkeys(_span(part.strip()) for part in text.split(","))]
 
 
 def _folds(text: str) -> int:
@@ -44,6 +52,7 @@ TABLE_FLAGS: dict[str, dict[str, Any]] = {
     "id": {"metavar": "COLUMN", "help": "The column that tells the sequences apart. Default: id."},
     "time": {"metavar": "COLUMN", "help": "The clock that orders the frames. Default: the finest."},
     "label": {"metavar": "COLUMN", "help": "The column that holds the classes. Default: label."},
+    "text": {"metavar": "COLUMN", "help": "The column that holds texts. Default: text."},
     "channels": {**_LIST, "help": "The columns to read. Default: all but clocks and counters."},
     "ignore": {**_LIST, "help": "Columns to leave out, or with --join, sensors."},
     "names": {**_LIST, "help": "The names of all columns, for a file with no header."},
@@ -57,16 +66,18 @@ TABLE_FLAGS: dict[str, dict[str, Any]] = {
         "help": "Whether the files of one folder are the sensors of one recording.",
     },
     "window": {
-        "type": _count,
+        "type": _span,
         "metavar": "N",
-        "help": "Cut each recording into windows of N rows.",
+        "help": "Cut each recording into windows of N rows, or each sound into N seconds.",
     },
-    "hop": {"type": _count, "metavar": "N", "help": "Start one every N rows. Default: its length."},
+    "hop": {"type": _span, "metavar": "N", "help": "Start one every N. Default: its length."},
     "sheet": {"metavar": "NAME", "help": "The sheet of a workbook that has several tables."},
     "decimal": {"choices": (".", ","), "help": "The decimal mark, where the file leaves doubt."},
     "encoding": {"type": _encoding, "metavar": "NAME", "help": "A code page, such as shift-jis."},
 }
-_FILES = "Tables, .ts or .npz files, or a folder with a folder for each class."
+_FILES = (
+    "Tables, texts, photos, sounds, .ts or .npz files, or a folder with a folder for each class."
+)
 
 
 def _add_tables(parser: argparse.ArgumentParser, **changes: dict[str, Any]) -> None:
@@ -79,10 +90,24 @@ def _add_tables(parser: argparse.ArgumentParser, **changes: dict[str, Any]) -> N
 
 def _add_new_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a new model").add_argument
-    add("--method", choices=(*CLASSIFIER_METHODS, "features"), help="Default: analytic.")
+    methods = *CLASSIFIER_METHODS, "features", *MEDIA
+    add("--method", choices=methods, help="Default: analytic for numbers, or what the files hold.")
+    add("--rate", type=_count, metavar="HZ", help="That sounds are brought to. Default: 16000.")
     add("--gate", choices=GATES, help="A GIM's gate. Default: analytic.")
     add("--seed", type=int, metavar="N", help="Default: 0.")
     add("--like", type=Path, metavar="MODEL", help="Take its features, so that the two can merge.")
+
+
+def _add_encoder(parser: argparse.ArgumentParser, *, with_device: bool = True) -> None:
+    add = parser.add_argument_group("texts and photos").add_argument
+    add(
+        "--encoder",
+        metavar="NAME|FOLDER",
+        help="A folder, or NAME[@REVISION] on the Hugging Face Hub. For a model that exists, a "
+        "copy of its own encoder.",
+    )
+    if with_device:
+        add("--device", help="Where the encoder runs, such as cuda:1. Default: a GPU, if any.")
 
 
 def learn(parser: argparse.ArgumentParser) -> None:
@@ -92,6 +117,7 @@ def learn(parser: argparse.ArgumentParser) -> None:
     add("--test", type=Path, metavar="PATH", help="Print each class's recall, before and after.")
     add("--weight", type=float, metavar="W", help="Count each of the files' samples W times.")
     _add_new_model(parser)
+    _add_encoder(parser)
 
     changes = parser.add_argument_group("changes", "They apply to what came before the file.")
     add = changes.add_argument
@@ -119,8 +145,9 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
     add("--report", type=Path, metavar="PAGE.html", help="Draw the results in one page.")
     add("--json", dest="as_json", action="store_true", help="Print them as one JSON object.")
     _add_new_model(parser)
-    text = "Cut each recording into windows of N rows. Several are compared."
-    _add_tables(parser, window={"type": _counts, "metavar": "N[,N...]", "help": text})
+    _add_encoder(parser)
+    text = "Cut each recording into windows of N rows, or of N seconds. Several are compared."
+    _add_tables(parser, window={"type": _spans, "metavar": "N[,N...]", "help": text})
 
 
 def predict(parser: argparse.ArgumentParser) -> None:
@@ -128,7 +155,7 @@ def predict(parser: argparse.ArgumentParser) -> None:
     add(
         "model", type=Path, help="A model from `fastcl learn`, or from a run; or that run's folder."
     )
-    add("files", type=Path, nargs="+", help="Files or folders, or - for a table on standard input.")
+    add("files", type=Path, nargs="+", help="Files or folders, or - for standard input.")
     add(
         "--smoothing",
         type=float,
@@ -143,7 +170,12 @@ def predict(parser: argparse.ArgumentParser) -> None:
         help="Give no label where the novelty is above X. Default: the model's own limit, if any.",
     )
     add("--out", type=Path, metavar="CSV", help="The file to write. Default: standard output.")
-    add("--device", default="cpu", help="Where a GIM computes, such as cuda:1. Default: cpu.")
+    add(
+        "--device",
+        help="Where a GIM or an encoder computes, such as cuda:1. Default: cpu for a GIM, and any "
+        "GPU for an encoder.",
+    )
+    _add_encoder(parser, with_device=False)
     _add_tables(parser)
 
 
@@ -151,6 +183,7 @@ def unlearn(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="The model's file, which is updated in place.")
     add("files", type=Path, nargs="+", help="What it has learned, or merged models (.pt).")
+    _add_encoder(parser)
     _add_tables(parser)
 
 
@@ -166,6 +199,7 @@ def inspect(parser: argparse.ArgumentParser) -> None:
 def export(parser: argparse.ArgumentParser) -> None:
     inspect(parser)
     parser.add_argument("out", type=Path, help="The .onnx file to write, or to replace.")
+    _add_encoder(parser, with_device=False)
 
 
 def report(parser: argparse.ArgumentParser) -> None:

@@ -48,7 +48,7 @@ class Found(NamedTuple):
 class Holdings:
     """The sources of a model, to be looked for in `data`, whose windows have this `hop`."""
 
-    def __init__(self, sources: Iterable[Source], data: Recordings, hop: int) -> None:
+    def __init__(self, sources: Iterable[Source], data: Recordings, hop: float) -> None:
         self._data, self._hop = data, hop
         self._by_digest: dict[int, list[Source]] = {}
         self._kinds: set[str] = set()

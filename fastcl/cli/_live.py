@@ -34,6 +34,8 @@ def predict_live(
 ) -> None:
     """Writes each window's answer as soon as its last row has come."""
     options = table_options(classifier, [], flags)
+    if options.medium:
+        raise SettingError("standard input takes a table or texts, so name the files")
     if not (options.window and hasattr(classifier, "stream")):
         raise SettingError(
             "standard input needs a model of sequences, and --window unless it has one"

@@ -13,6 +13,7 @@ from fastcl.cli._holdings import Holdings, files_of
 from fastcl.cli._notes import note, notes, warnings_as_notes
 from fastcl.cli._reading import check_fit, in_lots, inputs_for
 from fastcl.data._labels import Array, label_order, label_text
+from fastcl.data.kinds import NAMES_OF_MEDIA
 from fastcl.data.recordings import Recordings, TableOptions
 from fastcl.estimators.base import PROGRESS_LAYOUT
 from fastcl.estimators.provenance import Source
@@ -21,9 +22,8 @@ from fastcl.estimators.provenance import Source
 def teach(
     classifier: Any, data: Recordings, path: Path, options: TableOptions, weight: float | None
 ) -> None:
-    channels = f": {', '.join(data.channels)}" if data.channels else ""
-    print(f"Read {data.outline().describe()}{channels}.")
-    notes([*data.notes, *(() if data.channels else data.outline().doubts())])
+    print(f"Read {_described(data, options)}.")
+    notes([*data.notes, *(() if data.channels or options.medium else data.outline().doubts())])
     check_fit(classifier, data, path)
 
     recorded = classifier.provenance_.sources if hasattr(classifier, "provenance_") else ()
@@ -38,7 +38,7 @@ def teach(
     if not is_new.any():
         return
 
-    if getattr(classifier, "method", "").startswith("gim"):  # Each call would train an expert.
+    if classifier.method.startswith("gim"):  # Each call would train an expert.
         data.check_copy()
         calls = [is_new.nonzero()[0]]
     else:
@@ -77,6 +77,15 @@ def unheld(
         if others := {*texts_of([each.source.label for each in found])} - labels:
             remarks.append(f"The model holds rows of {file.groups[0].name} as {min(others)!r}.")
     return is_new, sources, remarks
+
+
+def _described(data: Recordings, options: TableOptions) -> str:
+    if options.medium:
+        column = f" from the column {data.columns['text']!r}" if data.columns else ""
+        windows = f" of {options.window:g} seconds" if options.window else ""
+        return f"{len(data.labels):,} {NAMES_OF_MEDIA[options.medium]}{column}{windows}"
+    channels = f": {', '.join(data.channels)}" if data.channels else ""
+    return f"{data.outline().describe()}{channels}"
 
 
 def _show(title: str, labels: Array) -> None:

@@ -16,14 +16,20 @@ _MOST_VALUES_FOR_LIMIT, _LEAST_SAMPLES_FOR_LIMIT = 2**24, 1000
 
 
 def scored(classifier: Any, data: Recordings, source: Any) -> Evaluation:
-    classes, predicted = np.array(texts_of(classifier.classes_)), []
+    classes, predicted, probabilities = np.array(texts_of(classifier.classes_)), [], []
     for _, chances, _ in answers_for(classifier, data, source):
         has_failed = np.isnan(chances).any(1)
         predicted += np.where(has_failed, NO_LABEL, classes[chances.argmax(1)]).tolist()
+        probabilities += np.where(has_failed, 0, chances.max(1)).tolist()
+    rows = [*range(len(predicted))]
+    return Evaluation([*data.labels], predicted, rows, groups_of(data), probabilities)
+
+
+def groups_of(data: Recordings) -> list[str] | None:
+    """Each sample's, where there are several. A text or a photo alone is no group."""
     units = units_of(data)
-    return Evaluation(
-        [*data.labels], predicted, [*range(len(predicted))], units if any(units) else None
-    )
+    count = len({*units})
+    return None if count == 1 or (data.items and count == len(units)) else units
 
 
 def recalls_of(classifier: Any, data: Recordings, source: Any) -> dict[str, float]:

@@ -9,30 +9,37 @@ import numpy as np
 from sklearn.base import clone
 
 from fastcl._errors import SettingError, one_line
-from fastcl.cli._new_model import check_unchanged, new_classifier, suit
+from fastcl.cli._new_model import ModelFlags, suit
 from fastcl.cli._notes import notes, warnings_as_notes
 from fastcl.cli._output import write_out
 from fastcl.cli._page import evaluation_page
 from fastcl.cli._reading import check_fit, inputs_for, table_options
 from fastcl.cli._teaching import texts_of, unheld
-from fastcl.cli._testing import scored
+from fastcl.cli._testing import groups_of, scored
 from fastcl.data import DataError
 from fastcl.data.any_file import read_paths
 from fastcl.data.folders import has_test_split
 from fastcl.data.holding_out import FOLDS, folds_of
 from fastcl.data.notes import some_of
+from fastcl.data.recordings import Recordings
 from fastcl.data.storage import write_text
-from fastcl.estimators import Evaluation, evaluate, load
+from fastcl.estimators import Evaluation, evaluate
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
     """The outcome with one window."""
 
-    window: int | None
+    window: float | None
     result: Evaluation
     method: str  # a sentence on how it was scored
     notes: list[str]
+    data: Recordings
+    medium: str | None
+
+    @property
+    def unit(self) -> str:
+        return "seconds" if self.medium == "sound" else "rows"
 
 
 def execute(
@@ -41,11 +48,8 @@ def execute(
     model: Path | None,
     report: Path | None,
     as_json: bool,
-    method: str | None,
-    gate: str | None,
-    seed: int | None,
     like: Path | None,
-    window: list[int] | None,
+    window: list[float] | None,
     **flags: Any,
 ) -> None:
     if report and report.suffix.lower() not in (
@@ -55,20 +59,21 @@ def execute(
         raise SettingError(f"--report must end in .html, got {report}")
     if model and (folds or like):
         raise SettingError("--model is scored as it is, so --folds and --like do not apply")
-    stored = model or like
-    classifier = load(stored) if stored else new_classifier(method, gate, seed)
-    if stored:
-        check_unchanged(classifier, stored, method, gate, seed)
+    settings = ModelFlags.taken_from(flags)
+    if stored := model or like:
+        classifier = settings.opened(stored)
+    else:
+        classifier = settings.new_classifier(files, flags | {"window": window})
 
     trials = []
-    windows: list[int | None] = [*window] if window else [None]
+    windows: list[float | None] = [*window] if window else [None]
     for rows in windows:
         cut = flags | {"window": rows}
         try:
             if model:
                 trials.append(_of_model(classifier, model, files, cut))
             else:
-                trials.append(_of_folds(classifier, files, cut, folds or FOLDS, method))
+                trials.append(_of_folds(classifier, files, cut, folds or FOLDS, settings.method))
         except (DataError, SettingError):
             raise
         except ValueError as error:
@@ -100,7 +105,9 @@ def _of_model(classifier: Any, model: Path, files: list[Path], flags: dict[str, 
         )
     if unknown := [label for label in result.counts if label not in texts_of(classifier.classes_)]:
         remarks.append(f"The model has not learned these classes: {some_of(unknown, 5)}.")
-    return Trial(options.window, result, f"{model} was scored as it is.", remarks)
+    return Trial(
+        options.window, result, f"{model} was scored as it is.", remarks, data, options.medium
+    )
 
 
 def _of_folds(
@@ -111,7 +118,7 @@ def _of_folds(
     data = read_paths(files, options, is_training=True)
     check_fit(template, data, files[0])
     remarks = [*data.notes]
-    if any(path.is_dir() and has_test_split(path) for path in files):
+    if any(path.is_dir() and has_test_split(path, options.medium) for path in files):
         remarks.append("The test split was left for `fastcl learn`, or for --model.")
     is_new, *_ = unheld((), data, files[0], options, 1.0)
     if not is_new.all():  # A copy would be scored by a model that has learned it.
@@ -130,14 +137,12 @@ def _of_folds(
     folds = folds_of(data, count)
     data.check_copy()
     X = inputs_for(classifier, data, np.arange(len(data.labels)))
-    groups = folds.units if len({*folds.units}) > 1 else None
     with warnings_as_notes():
-        result = evaluate(classifier, X, data.labels, groups=groups, cv=folds.splits)
+        result = evaluate(classifier, X, data.labels, groups=groups_of(data), cv=folds.splits)
     held = f"each value of {options.by}" if options.by else folds.held_out
     how = f"{len(folds.splits)} folds" if len(folds.splits) > 1 else "One fold"
-    return Trial(
-        options.window, result, f"{how} held out {held}.", [*remarks, *map(str, folds.notes)]
-    )
+    remarks += map(str, folds.notes)
+    return Trial(options.window, result, f"{how} held out {held}.", remarks, data, options.medium)
 
 
 def _lines_on_windows(best: Trial, trials: list[Trial]) -> list[str]:
@@ -147,7 +152,11 @@ def _lines_on_windows(best: Trial, trials: list[Trial]) -> list[str]:
         f"  {trial.window:>6,}  {trial.result.accuracy:6.1%} of {len(trial.result.truth):,}"
         for trial in trials
     ]
-    return ["Accuracy by window:", *lines, f"The rest is for the window of {best.window:,} rows."]
+    return [
+        "Accuracy by window:",
+        *lines,
+        f"The rest is for the window of {best.window:,} {best.unit}.",
+    ]
 
 
 def _as_json(best: Trial, trials: list[Trial]) -> dict[str, Any]:

@@ -6,4 +6,4 @@ from fastcl.estimators import load
 
 
 def execute(model: Path) -> None:
-    print(load(model).summary())
+    print(load(model, lazily=True).summary())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fastcl._errors import SettingError
-from fastcl.cli._new_model import check_unchanged, new_classifier, suit
+from fastcl.cli._new_model import ModelFlags, suit
 from fastcl.cli._notes import notes
 from fastcl.cli._reading import remembered, table_options
 from fastcl.cli._teaching import teach, texts_of
@@ -20,9 +20,6 @@ def execute(
     files: list[Path],
     test: Path | None,
     weight: float | None,
-    method: str | None,
-    gate: str | None,
-    seed: int | None,
     like: Path | None,
     forget: list[str],
     rename: list[str],
@@ -31,6 +28,7 @@ def execute(
     false_refusals: float | None,
     **flags: Any,
 ) -> None:
+    settings = ModelFlags.taken_from(flags)
     if not any((files, test, like, forget, rename, decay is not None, max_novelty is not None)):
         raise SettingError("name a file to learn, or a change such as --forget")
     if not (files or test) and any(flags.values()):
@@ -40,9 +38,7 @@ def execute(
     with updating(model):
         is_new = bool(files) and like is None and not model.exists()
         classifier = (
-            new_classifier(method, gate, seed)
-            if is_new
-            else _opened(model, like, method, gate, seed)
+            settings.new_classifier(files, flags) if is_new else _opened(model, like, settings)
         )
         sources = [*files, *filter(None, [test])]  # All are read before anything is learned.
         options = table_options(classifier, sources, flags)
@@ -70,7 +66,7 @@ def execute(
             classifier.decay(decay)
         if data:
             if is_new:
-                suit(classifier, data, files[0], method)
+                suit(classifier, data, files[0], settings.method)
             teach(classifier, data, files[0], options, weight)
             table = remembered(classifier, options)
             classifier.provenance_ = dataclasses.replace(classifier.provenance_, table=table)
@@ -101,12 +97,10 @@ def _pair(text: str, labels: list[str]) -> tuple[str, str]:
     return pairs[0]
 
 
-def _opened(
-    model: Path, like: Path | None, method: str | None, gate: str | None, seed: int | None
-) -> Any:
-    blank: Any = like and load(like).blank()
-    classifier = blank if like and not model.exists() else load(model)
-    if like and not blank.has_features_of(classifier):
+def _opened(model: Path, like: Path | None, settings: ModelFlags) -> Any:
+    if like and not model.exists():
+        return settings.opened(like).blank()
+    classifier = settings.opened(model)
+    if like and not load(like, lazily=True).has_features_of(classifier):
         raise SettingError(f"{model} has other features than {like}, and --like cannot change them")
-    check_unchanged(classifier, model, method, gate, seed)
     return classifier

@@ -16,9 +16,9 @@ def execute(out: Path, models: list[Path]) -> None:
             raise SettingError(f"{out} exists already; to add to it, name it among the models too")
         # A model that is updated keeps its own settings, such as its limit on novelty.
         first, *others = sorted(models, key=lambda model: model.resolve() != out.resolve())
-        classifier = load(first)
+        classifier = load(first, lazily=True)
         for model in others:
-            other = load(model)
+            other = load(model, lazily=True)
             try:
                 classifier.merge(other)
             except ValueError as error:

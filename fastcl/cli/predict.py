@@ -10,8 +10,9 @@ import numpy as np
 
 from fastcl._checks import checked_device
 from fastcl._errors import SettingError
+from fastcl.cli._lines import predict_lines
 from fastcl.cli._live import predict_live
-from fastcl.cli._notes import notes
+from fastcl.cli._notes import note, notes
 from fastcl.cli._output import make_room_for, write_out
 from fastcl.cli._reading import answers_for, table_options
 from fastcl.cli._strangers import DEAD, UNLIKE, is_dead, note_on_units
@@ -32,20 +33,17 @@ def execute(
     novelty: bool,
     max_novelty: float | None,
     out: Path | None,
-    device: str,
+    device: str | None,
+    encoder: str | None,
     **flags: Any,
 ) -> None:
     if max_novelty is not None and math.isnan(max_novelty):
         raise SettingError("--max-novelty must be a number")
     if smoothing is not None and not 0 <= smoothing < math.inf:
         raise SettingError("--smoothing must be at least 0")
-    classifier, place = load(model), checked_device(device)
-    is_gim = getattr(classifier, "method", "").startswith("gim")
+    classifier = _opened(model, encoder, device)
+    is_gim = classifier.method.startswith("gim")
     max_novelty = classifier.max_novelty if max_novelty is None else max_novelty
-    if is_gim:
-        classifier.to(place)
-    elif place.type != "cpu":
-        raise SettingError(f"--device applies to GIM, and {model} computes on the CPU")
     if files == [Path("-")]:
         if out is not None:
             raise SettingError("--out does not apply to standard input; redirect the output")
@@ -53,7 +51,8 @@ def execute(
             max_novelty,
             {} if smoothing is None else {"smoothing": smoothing},
         )
-        predict_live(classifier, flags, novelty or max_novelty is not None, **given)
+        live = predict_lines if classifier.method == "text" else predict_live
+        live(classifier, flags, novelty or max_novelty is not None, **given)
         return
     if smoothing is not None:
         raise SettingError("--smoothing applies to standard input, which is named by -")
@@ -75,7 +74,7 @@ def execute(
     classes = texts_of(classifier.classes_)
     has_failed = np.isnan(probabilities)
     is_refused = has_failed | (novelties > (math.inf if max_novelty is None else max_novelty))
-    is_refused |= _noted_strangers(classifier, data, novelties)
+    is_refused |= _noted_strangers(classifier, data, novelties) | _noted_empty_texts(data)
 
     def unless_refused(values: Any) -> list[Any]:
         return [
@@ -102,6 +101,27 @@ def execute(
             f"{files[0]}: {has_failed.sum():,} sequences have no label, since the model "
             f"diverges on them; the first is {has_failed.argmax()}"
         )
+
+
+def _opened(model: Path, encoder: str | None, device: str | None) -> Any:
+    classifier, place = load(model, encoder=encoder, lazily=True), checked_device(device or "cpu")
+    if classifier.method.startswith("gim"):
+        return classifier.to(place)
+    if hasattr(classifier, "encoder"):
+        return classifier.set_params(device=device)
+    if place.type != "cpu":
+        raise SettingError(
+            f"--device applies to GIM and to encoders, and {model} computes on the CPU"
+        )
+    return classifier
+
+
+def _noted_empty_texts(data: Recordings) -> Array:
+    are_empty = np.zeros(len(data.labels), bool)
+    are_empty[[row for row, item in enumerate(data.items or ()) if item == ""]] = True
+    if are_empty.any():
+        note(f"{are_empty.sum():,} texts are empty, and got no label.")
+    return are_empty
 
 
 def _noted_strangers(classifier: Any, data: Recordings, novelties: Array) -> Array:

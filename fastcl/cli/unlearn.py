@@ -21,15 +21,17 @@ from fastcl.data.any_file import read_paths
 from fastcl.estimators import load
 
 
-def execute(model: Path, files: list[Path], **flags: Any) -> None:
+def execute(
+    model: Path, files: list[Path], encoder: str | None, device: str | None, **flags: Any
+) -> None:
     with updating(model):
-        classifier = load(model)
+        classifier = load(model, encoder=encoder, device=device, lazily=not encoder)
         lines = []
         for file in files:
             before = classifier.class_count_.sum()
             try:
                 if file.suffix.lower() == ".pt":
-                    classifier.subtract(load(file), as_merged=True)
+                    classifier.subtract(load(file, lazily=True), as_merged=True)
                 else:
                     _unlearn(classifier, file, flags)
             except DataError:

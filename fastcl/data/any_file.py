@@ -31,7 +31,7 @@ def read_paths(
     `.npz` with two splits it is the one for training, and else the other, unless `split` is given.
     """
     split = split or ("train" if is_training else "test")
-    entries, notes = entries_of(paths, split)
+    entries, notes = entries_of(paths, split, options.medium)
     parts = _parts_of(entries, options, is_training, split, notes)
     if not parts:
         raise DataError(f"{paths[0]}: holds no table of numbers. {' '.join(map(str, notes))}")
@@ -42,7 +42,10 @@ def read_paths(
         period=first.period,
         names=first.names,
         clock=first.clock,
+        columns=first.columns,
     )
+    if options.medium and not data.labels:
+        raise DataError(f"{paths[0]}: has nothing to learn. {' '.join(data.notes)}")
     if not data.labels:
         rows = f"{options.window or 1} rows in a row{' with one label' if is_training else ''}"
         raise DataError(f"{paths[0]}: has no {rows}, so no window. {' '.join(data.notes)}")
@@ -57,7 +60,7 @@ def read_test_split(path: Path, options: TableOptions) -> Recordings | None:
     """That of a folder or an `.npz`, or the `NAME_TEST` file beside `NAME_TRAIN`, if labelled."""
     options = dataclasses.replace(options, default_label=None)
     if path.is_dir():
-        test = path if has_test_split(path) else None
+        test = path if has_test_split(path, options.medium) else None
     elif path.suffix.lower() == ".npz":
         test = path if {"_test"} < splits_in(path) else None
     else:
@@ -74,6 +77,23 @@ def read_test_split(path: Path, options: TableOptions) -> Recordings | None:
 def _parts_of(
     entries: list[Entry], options: TableOptions, is_training: bool, split: Split, notes: list[Note]
 ) -> dict[Path, Recordings]:
+    if options.medium:
+        from fastcl.data.media.reading import read_media
+
+        parts = read_media(entries, options, is_training)
+    else:
+        parts = _of_numbers(entries, options, is_training, split, notes)
+    if options.by and all(part.groups is None for part in parts.values()):
+        parts = {path: _grouped(part, path, options.by) for path, part in parts.items()}
+    for path, part in parts.items():
+        if options.by and part.groups is None:
+            raise DataError(f"{path}: has no column {options.by!r}, as other files have")
+    return parts
+
+
+def _of_numbers(
+    entries: list[Entry], options: TableOptions, is_training: bool, split: Split, notes: list[Note]
+) -> dict[Path, Recordings]:
     parts = {}
     if tables := [entry for entry in entries if is_table(entry.path)]:
         from fastcl.data.tables.together import read_tables  # Pandas is slow to import.
@@ -82,11 +102,6 @@ def _parts_of(
     for entry in entries:
         if not is_table(entry.path):
             parts[entry.path] = _read_samples(entry, options, is_training, split)
-    if options.by and all(part.groups is None for part in parts.values()):
-        parts = {path: _grouped(part, path, options.by) for path, part in parts.items()}
-    for path, part in parts.items():
-        if options.by and part.groups is None:
-            raise DataError(f"{path}: has no column {options.by!r}, as other files have")
     return parts
 
 

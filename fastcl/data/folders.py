@@ -29,24 +29,28 @@ class Entry(NamedTuple):
     is_named: bool = True  # A file that was only found in a folder may turn out to be notes.
 
 
-def entries_of(paths: Sequence[Path], split: Split) -> tuple[list[Entry], list[Note]]:
+def entries_of(
+    paths: Sequence[Path], split: Split, medium: str | None = None
+) -> tuple[list[Entry], list[Note]]:
     entries, notes, listing = list[Entry](), list[Note](), Listing()
     for path in paths:
         if path.is_dir():
-            entries += _entries_in(path, split, listing, notes)
+            entries += _entries_in(path, split, medium, listing, notes)
         else:
             entries.append(_listed(Entry(path), listing))
     return [*{entry.path: entry for entry in entries}.values()], notes
 
 
-def has_test_split(folder: Path) -> bool:
-    files = _readable(folder, _files_in(folder))
+def has_test_split(folder: Path, medium: str | None) -> bool:
+    files = _readable(folder, files_in(folder), medium)
     return _splits_of(folder, files, Listing()).keys() >= {"train", "test"}
 
 
-def _entries_in(folder: Path, split: Split, listing: Listing, notes: list[Note]) -> list[Entry]:
-    files = _files_in(folder)
-    readable = _readable(folder, files)
+def _entries_in(
+    folder: Path, split: Split, medium: str | None, listing: Listing, notes: list[Note]
+) -> list[Entry]:
+    files = files_in(folder)
+    readable = _readable(folder, files, medium)
     splits = _splits_of(folder, readable, listing)
     everything = {file: _folders_of(file, folder) for file in readable}
     wanted = splits.get(split) or next(iter(splits.values()), everything)
@@ -108,17 +112,18 @@ def _split_by_folders(files: _Files, depth: int) -> dict[str, _Files]:
     return splits
 
 
-def _readable(folder: Path, files: list[Path]) -> list[Path]:
-    if readable := [*filter(is_readable, files)]:
+def _readable(folder: Path, files: list[Path], medium: str | None) -> list[Path]:
+    if readable := [file for file in files if is_readable(file, medium)]:
         return readable
     if not files:
         raise DataError(f"{folder}: holds no file")
     usual = Counter(file.suffix for file in files).most_common(1)[0][0]
     example = next(file for file in files if file.suffix == usual)
-    raise DataError(f"{folder}: holds no file that can be read; {example} {refusal_of(example)}")
+    refusal = refusal_of(example, medium)
+    raise DataError(f"{folder}: holds no file that can be read; {example} {refusal}")
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     with reading(folder):
         return [*_files_below(folder, ())]
 

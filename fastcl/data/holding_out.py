@@ -36,7 +36,7 @@ def folds_of(data: Recordings, count: int = FOLDS) -> Folds:
     levels = {
         "whole ids" if "id" in data.keys else "whole files": _numbered(units),
         "single samples"
-        if data.recordings is None
+        if data.recordings is None or data.items
         else "whole recordings": data.recording_numbers(),
     }
     for kind, level in levels.items():

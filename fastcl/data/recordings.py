@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fastcl._checks import checked_count
+from fastcl._checks import checked_positive
 from fastcl._errors import SettingError
 from fastcl.data._labels import Array
 from fastcl.data.notes import Note, joined_notes
@@ -25,20 +25,23 @@ class TableOptions:
     id: str | None = None
     time: str | None = None
     label: str | None = None
+    text: str | None = None
     by: str | None = None  # a column, or a pattern in the files' names
     decimal: str | None = None
     encoding: str | None = None
     sheet: str | None = None
     format: str | None = None  # "ucr" or "frames"
     join: bool | None = None  # None refuses files that cover the same instants.
-    window: int | None = None
-    hop: int | None = None
+    window: Any = None  # in whole rows, or for a sound in seconds
+    hop: Any = None
     channels: Sequence[str] | None = None  # By default, every other column of numbers.
     ignore: Sequence[str] | None = None
     names: Sequence[str] | None = None  # of the columns, for a file with no header
     period: Period | None = None  # that the data must have
     default_label: str | None = None  # for a file with none
     rows_are_samples: bool = False
+    medium: str | None = None  # "text", "images" or "sound"; None for numbers
+    rate: int | None = None  # that sounds are brought to
     required: Sequence[str] = ()  # the flags that were given, and not just recorded
 
     def after(self, data: "Recordings") -> Self:
@@ -50,17 +53,22 @@ class TableOptions:
             channels=self.channels or data.channels,
             names=self.names or data.names,
             period=self.period or data.period,
+            text=self.text or data.columns.get("text"),
+            label=self.label or data.columns.get("label"),
         )
 
 
 def checked_options(given: Mapping[str, Any], known: Mapping[str, Any]) -> TableOptions:
     """The columns that are `given` must be there, unlike those that are only `known`."""
-    required = [role for role in ("id", "time", "label", "ignore", "names") if role in given]
+    roles = "id", "time", "label", "text", "ignore", "names"
+    required = [role for role in roles if role in given]
     options = TableOptions(**{**known, **given}, required=required)
     if options.hop and not options.window:
         raise SettingError("--hop needs --window")
     for name in given.keys() & {"window", "hop"}:
-        checked_count(name, given[name])
+        if options.medium != "sound" and given[name] % 1:
+            raise SettingError(f"--{name} counts rows, so it must be whole; got {given[name]}")
+        checked_positive(name, given[name])
     return options
 
 
@@ -81,6 +89,8 @@ class Recordings:
     recordings: Array | None = None  # a number for each one's recording, if some share one
     is_cut: Array | None = None  # whether each is a window
     groups: list[str] | None = None  # each one's value under `--by`
+    items: list[Any] | None = None  # the text or the photo that each frame stands for
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # of texts and labels
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -164,4 +174,5 @@ def joined(parts: Mapping[str, Recordings]) -> Recordings:
         recordings=np.concatenate(recordings),
         is_cut=np.concatenate([part.are_windows() for part in every]),
         groups=[group for part in every for group in part.groups or ()] if has_groups else None,
+        items=first.items and [item for part in every for item in part.items or ()],
     )

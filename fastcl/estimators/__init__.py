@@ -5,16 +5,23 @@ from typing import TYPE_CHECKING
 from fastcl._lazy import imported_on_use
 
 if TYPE_CHECKING:
-    from fastcl.estimators.classifiers import FeatureClassifier, SequenceClassifier, load
+    from fastcl.estimators.classifiers import FeatureClassifier, SequenceClassifier
     from fastcl.estimators.evaluation import Evaluation
     from fastcl.estimators.folds import evaluate
+    from fastcl.estimators.loading import load
+    from fastcl.estimators.media.images import ImageClassifier
+    from fastcl.estimators.media.sound import SoundClassifier
+    from fastcl.estimators.media.text import TextClassifier
     from fastcl.estimators.provenance import Provenance
 
 __all__ = [
     "Evaluation",
     "FeatureClassifier",
+    "ImageClassifier",
     "Provenance",
     "SequenceClassifier",
+    "SoundClassifier",
+    "TextClassifier",
     "evaluate",
     "load",
 ]
@@ -23,7 +30,8 @@ __all__ = [
 __getattr__ = imported_on_use(
     __name__,
     {
-        **dict.fromkeys(__all__, "fastcl.estimators.classifiers"),
+        **dict.fromkeys(__all__, "fastcl.estimators.loading"),
+        "Provenance": "fastcl.estimators.provenance",
         "Evaluation": "fastcl.estimators.evaluation",
         "evaluate": "fastcl.estimators.folds",
     },

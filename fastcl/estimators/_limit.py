@@ -8,13 +8,13 @@ import torch
 from fastcl._checks import checked_positive
 from fastcl.analytic.features import Columns
 from fastcl.analytic.model import Model
-from fastcl.data import Sequences
+from fastcl.estimators.inputs import Samples
 from fastcl.estimators.learned import Learned, batches_of
 
 _SAMPLES_TO_RECOGNISE = 100
 
 
-def novelty_limit(learned: Learned, held_out: Sequences, false_refusals: float) -> float:
+def novelty_limit(learned: Learned, held_out: Samples, false_refusals: float) -> float:
     """The novelty that this share of further samples exceeds, on average."""
     if not checked_positive("false_refusals", false_refusals) < 1:
         raise ValueError(f"false_refusals must be below 1, got {false_refusals}")
@@ -31,7 +31,7 @@ def novelty_limit(learned: Learned, held_out: Sequences, false_refusals: float) 
     return float(np.sort(novelty)[-above])
 
 
-def _seem_learned(model: Model, samples: Sequences) -> bool:
+def _seem_learned(model: Model, samples: Samples) -> bool:
     step = math.ceil(len(samples) / _SAMPLES_TO_RECOGNISE)
     some = samples.take(torch.arange(0, len(samples), step))
     columns = [model.features(x, lengths) for _, x, lengths in batches_of(some)]

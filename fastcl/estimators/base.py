@@ -23,7 +23,7 @@ from fastcl.estimators._host import working_on_cpu
 from fastcl.estimators._limit import novelty_limit
 from fastcl.estimators._ranges import usual_ranges
 from fastcl.estimators.gim.model import GimModel
-from fastcl.estimators.inputs import Array
+from fastcl.estimators.inputs import Array, Samples
 from fastcl.estimators.labels import as_array, labels_like, labels_of, weights_of
 from fastcl.estimators.learned import Learned, featured
 from fastcl.estimators.provenance import Provenance
@@ -38,6 +38,7 @@ _log = logging.getLogger(__name__)
 class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
     """Each call that teaches returns the classifier, and changes nothing if it fails."""
 
+    method: str
     verbose: bool
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -85,7 +86,8 @@ class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
     def usual_ranges(self) -> Array | None:
         """[D, 2]: the lowest and the highest usual value of each channel, over all classes.
 
-        It is None for a GIM, for a model of an earlier release, and for very many channels.
+        It is None for a GIM, for a model of an earlier release, for very many channels, and for
+        texts, photos and sounds.
         """
         with working_on_cpu():
             ranges, order = usual_ranges(self._taught()), self._channel_order()
@@ -185,17 +187,17 @@ class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
         facts = [f"{name}: {fact}" for name, fact in self._facts().items() if fact is not None]
         return "\n".join([*facts, learned.summary()])
 
-    def _read(self, X: Any, learned: Learned | None) -> Sequences:
+    def _read(self, X: Any, learned: Learned | None) -> Samples:
         """With nothing `learned`, it also sets `n_features_in_` and any `feature_names_in_`."""
         raise NotImplementedError
 
-    def _untaught(self, samples: Sequences, seed: int) -> Model | GimModel:
+    def _untaught(self, samples: Samples, seed: int) -> Model | GimModel:
         raise NotImplementedError
 
     def _facts(self) -> dict[str, Any]:
         channels = self._channels() or [self.n_features_in_]
         return {
-            "Method": getattr(self, "method", "features"),
+            "Method": self.method,
             "Channels": ", ".join(map(str, channels)),
             "Max novelty": self.max_novelty,
         }
@@ -226,9 +228,11 @@ class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
         """What `other` has learned, with labels of our kind."""
         if not isinstance(other, Classifier):
             raise TypeError(f"other must be a classifier of fastcl, got {type(other).__name__}")
+        if other._stored_as != self._stored_as:
+            raise ValueError(f"a {self._stored_as} and a {other._stored_as} have unlike features")
         tables = [each.provenance_.table for each in (self, other)]
         if len(windows := {table["window"] for table in tables if "window" in table}) > 1:
-            raise ValueError(f"the models have unlike windows, of {sorted(windows)} rows")
+            raise ValueError(f"the models have unlike windows, of {sorted(windows)}")
         if not self.has_features_of(other):
             raise ValueError(
                 "the models have unlike features; give both the same random_state, features, "
@@ -249,7 +253,7 @@ class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
 
     def _labelled(
         self, X: Any, y: Any, sample_weight: Any, learned: Learned | None
-    ) -> tuple[Sequences, list[Any], Tensor]:
+    ) -> tuple[Samples, list[Any], Tensor]:
         """Without the samples of no weight."""
         samples = self._read(X, learned)
         labels = labels_of(y, X, len(samples), learned.labels if learned else [])
@@ -277,10 +281,11 @@ class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
         return self._change_to(Learned(model, provenance, tuple({*learned.declared, *declared})))
 
     def _with_samples(
-        self, model: Any, samples: Sequences, labels: list[Any], weights: Tensor
+        self, model: Any, samples: Samples, labels: list[Any], weights: Tensor
     ) -> Any:
         with self._progress() as show:
             if isinstance(model, GimModel):
+                assert isinstance(samples, Sequences)
                 return model.learned(samples, labels, show)
             return model.learned(featured(model.features, samples, labels, weights, show))
 

@@ -1,9 +1,7 @@
-"""The two classifiers, and how they are loaded."""
+"""The classifiers of sequences and of vectors."""
 
 import dataclasses
-import os
 import warnings
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,24 +10,20 @@ from sklearn.utils.validation import validate_data
 
 from fastcl._checks import check_choice, checked_count, checked_device
 from fastcl._choices import CLASSIFIER_METHODS, GATES
-from fastcl._errors import one_line
 from fastcl.analytic.features import SequenceFeatures, VectorFeatures
 from fastcl.analytic.model import Model
-from fastcl.data import DataError, Sequences
-from fastcl.data.storage import load_tensors
+from fastcl.data import Sequences
 from fastcl.estimators._host import working_on_cpu
 from fastcl.estimators.base import Classifier
 from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.gim.recipe import TrainingRecipe
 from fastcl.estimators.gim.saved_model import (
-    MODEL_FORMAT,
     SavedModel,
-    model_file,
-    saved_model_of,
     warning_of_lengths,
 )
 from fastcl.estimators.inputs import (
     Array,
+    Samples,
     is_table_of_numbers,
     sequences_of,
     stacked,
@@ -38,7 +32,6 @@ from fastcl.estimators.inputs import (
 )
 from fastcl.estimators.learned import Learned, batches_of
 from fastcl.estimators.provenance import Provenance
-from fastcl.estimators.storable import CLASSIFIER_FORMAT
 from fastcl.estimators.stream import SMOOTHING, Stream
 
 
@@ -117,7 +110,7 @@ class SequenceClassifier(Classifier):
         if window is None:
             raise ValueError("the model has no window of its own, so pass one")
         hop = record.table.get("hop", window) if hop is None else hop
-        return Stream(self, window, hop, smoothing)
+        return Stream(self, window, hop, smoothing, self.n_features_in_)
 
     def tasks(self, X: Any) -> Array:
         """For a GIM: the call, counted from 0, whose expert the gate picks for each sample."""
@@ -229,9 +222,10 @@ class SequenceClassifier(Classifier):
             if getattr(self, name) != self._defaults()[name]:
                 raise ValueError(f"{name} does nothing with {setting}; leave it out")
 
-    def _untaught(self, samples: Sequences, seed: int) -> Model | GimModel:
+    def _untaught(self, samples: Samples, seed: int) -> Model | GimModel:
         recipe = self._recipe()
         if self.method != "analytic":
+            assert isinstance(samples, Sequences)
             return GimModel.untaught(samples, self.method.removeprefix("gim-"), recipe, seed)
         length = int(samples.lengths.median()) if self.length is None else self.length
         shape = self.n_features_in_, checked_count("length", length)
@@ -265,6 +259,7 @@ class FeatureClassifier(Classifier):
         ['c', 'a']
     """
 
+    method = "features"
     _stored_as = "FeatureClassifier"
 
     def __init__(
@@ -281,30 +276,12 @@ class FeatureClassifier(Classifier):
     def _read(self, X: Any, learned: Learned | None) -> Sequences:
         return vectors_of(validate_data(self, stacked(X), reset=learned is None, dtype=np.float64))
 
-    def _untaught(self, samples: Sequences, seed: int) -> Model:
+    def _untaught(self, samples: Samples, seed: int) -> Model:
         count = checked_count("features", self.features)
         return Model.blank(VectorFeatures.drawn(seed, self.n_features_in_, count))
 
 
-@working_on_cpu()
-def load(path: str | os.PathLike[str]) -> SequenceClassifier | FeatureClassifier:
-    """Opens what `save`, `fastcl learn` or `fastcl run` wrote. No code in the file can run.
-
-    Args:
-        path: The file, or the folder of a run that saved one model.
-    """
-    file = model_file(Path(path))
-    content = load_tensors(file, "model", MODEL_FORMAT, classifier=CLASSIFIER_FORMAT)
-    if content["kind"] == "model":
-        return _of_saved_model(saved_model_of(content, file, "cpu"))
-    try:
-        classes: Any = {cls.__name__: cls for cls in (SequenceClassifier, FeatureClassifier)}
-        return classes[content["class"]]._from_state(content)
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise DataError(f"{file}: is a damaged model ({one_line(error)})") from None
-
-
-def _of_saved_model(saved: SavedModel) -> SequenceClassifier:
+def of_saved_model(saved: SavedModel) -> SequenceClassifier:
     names = tuple(saved.class_names)
     model = GimModel(saved.scaling, saved.gim, TrainingRecipe(), 0, names, len(names) * (0.0,))
     learned = Learned(model, Provenance(longest=saved.longest))

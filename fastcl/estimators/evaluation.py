@@ -20,6 +20,7 @@ class Evaluation:
         truth, predicted: Its true label, and the one that it was given.
         samples: Its index in `X`.
         groups: What it was held out with, or None if there were no groups.
+        probabilities: That of the label which it was given, or None.
 
     Example:
         >>> print(Evaluation(["a", "a", "b"], ["a", "b", "b"], [0, 1, 2]).summary())
@@ -32,6 +33,7 @@ class Evaluation:
     predicted: list[Any]
     samples: list[int]
     groups: list[Any] | None = None
+    probabilities: list[float] | None = None
 
     @cached_property
     def labels(self) -> list[Any]:
@@ -80,6 +82,17 @@ class Evaluation:
         hits = Counter(group for group, truth, given in rows if truth == given)
         scores = {group: (hits[group] / n, n) for group, n in Counter(self.groups).items()}
         return dict(sorted(scores.items(), key=lambda pair: (pair[1][0], -pair[1][1])))
+
+    @cached_property
+    def mistakes(self) -> list[int]:
+        """The entries with a wrong label, the surest first. Those may well be wrongly labelled."""
+        pairs = enumerate(zip(self.truth, self.predicted, strict=True))
+        wrong = [entry for entry, (truth, given) in pairs if truth != given]
+        return (
+            sorted(wrong, key=self.probabilities.__getitem__, reverse=True)
+            if self.probabilities
+            else wrong
+        )
 
     def summary(self) -> str:
         """As `fastcl evaluate` prints it."""

@@ -4,7 +4,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,11 +22,17 @@ from fastcl.estimators.base import Classifier
 from fastcl.estimators.evaluation import Evaluation
 from fastcl.estimators.inputs import Array, plain
 from fastcl.estimators.learned import batches_of
+from fastcl.estimators.media.encoding import Unencoded
 
 _BATCH = 128
 _MOST_KEPT = 2**30  # bytes of features
 
 Split = tuple[Array, Array]
+
+
+class _Answer(NamedTuple):
+    label: Any
+    probability: float
 
 
 def evaluate(
@@ -65,16 +71,20 @@ def evaluate(
             raise ValueError(f"groups must have shape [{len(labels)}], got {[*np.shape(groups)]}")
     splits = _splits_of(cv, labels, groups)
 
-    is_analytic = getattr(fresh, "method", "analytic") == "analytic"
-    predicted = (_by_sums if is_analytic else _by_refitting)(fresh, samples, labels, splits)
+    with working_on_cpu():  # Each sample is encoded once, and its embedding is small.
+        samples = samples.in_memory() if isinstance(samples, Unencoded) else samples
+    assert isinstance(samples, Sequences)
+    score = _by_refitting if fresh.method.startswith("gim") else _by_sums
+    answers = score(fresh, samples, labels, splits)
     scored = np.concatenate([held for _, held in splits])
     order = scored.argsort(kind="stable")
     rows = scored[order].tolist()
     return Evaluation(
         [labels[row] for row in rows],
-        [predicted[place] for place in order],
+        [answers[place].label for place in order],
         rows,
         groups and [groups[row] for row in rows],
+        [answers[place].probability for place in order],
     )
 
 
@@ -97,7 +107,7 @@ def _splits_of(cv: Any, labels: list[Any], groups: list[Any] | None) -> list[Spl
 @working_on_cpu()
 def _by_sums(
     classifier: Classifier, samples: Sequences, labels: list[Any], splits: Sequence[Split]
-) -> list[Any]:
+) -> list[_Answer]:
     """Samples that the same folds learn are summed once. A fold's model adds up such parts."""
     seed = int(check_random_state(classifier.random_state).randint(2**31))
     blank = classifier._untaught(samples, seed)
@@ -117,14 +127,20 @@ def _by_sums(
         )
         parts.append(blank.learned(batches))
 
-    predicted = []
+    answers = []
     for fold, (_, held) in enumerate(progress("Scoring", splits)):
         model = functools.reduce(operator.add, (parts[p] for p in learners[:, fold].nonzero()[0]))
         predictor = model.predictor(with_novelty=False)
         for _, batch in columns.at(held.tolist()):
             logits, _ = predictor.of_columns(batch)
-            predicted += [model.labels[place] for place in logits.argmax(1).tolist()]
-    return predicted
+            answers += _likeliest(logits.softmax(1, dtype=torch.float64).numpy(), model.labels)
+    return answers
+
+
+def _likeliest(probabilities: Array, labels: Sequence[Any]) -> list[_Answer]:
+    if np.isnan(probabilities).any():
+        raise ValueError("a sample has no label, since the model diverges on it")
+    return [_Answer(labels[row.argmax()], float(row.max())) for row in probabilities]
 
 
 class _ColumnsOf:
@@ -156,11 +172,12 @@ class _ColumnsOf:
 
 def _by_refitting(
     classifier: Classifier, samples: Sequences, labels: list[Any], splits: Sequence[Split]
-) -> list[Any]:
+) -> list[_Answer]:
     series = [frames.numpy() for frames in samples.frames.split(samples.lengths.tolist())]
     classifier.set_params(channels_first=False)
-    predicted = []
+    answers = []
     for learned, held in progress("Learning", splits):
         classifier.fit([series[row] for row in learned], [labels[row] for row in learned])
-        predicted += classifier.predict([series[row] for row in held]).tolist()
-    return predicted
+        probabilities = classifier.predict_proba([series[row] for row in held])
+        answers += _likeliest(probabilities, classifier.classes_.tolist())
+    return answers

@@ -1,8 +1,8 @@
 """Reads `X`: sequences or vectors, in any container."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,19 @@ from fastcl.data import DataError, Sequences
 from fastcl.data._text import without_gaps
 
 Array = NDArray[Any]
+
+
+class Samples(Protocol):
+    """What a classifier makes of `X`: `Sequences`, or samples that an encoder has yet to see."""
+
+    @property
+    def lengths(self) -> Tensor: ...
+
+    def __len__(self) -> int: ...
+
+    def take(self, indices: Tensor) -> Self: ...
+
+    def bounded_batches(self, size: int, dtype: torch.dtype) -> Iterator[tuple[Tensor, ...]]: ...
 
 
 def plain(values: Any) -> Any:

@@ -12,16 +12,28 @@ from torch import Tensor
 
 from fastcl._stored.answers import StoredAnswers
 from fastcl._stored.features import FittedSequences, FittedVectors
-from fastcl.analytic.features import Features, SequenceFeatures, VectorFeatures
+from fastcl.analytic.features import (
+    EmbeddingFeatures,
+    Features,
+    SequenceFeatures,
+    SoundFeatures,
+    VectorFeatures,
+)
 from fastcl.analytic.model import Batch, Model
-from fastcl.data import Sequences
 from fastcl.data._labels import label_order
 from fastcl.estimators.gim.model import GimModel
-from fastcl.estimators.inputs import Array
+from fastcl.estimators.inputs import Array, Samples
 from fastcl.estimators.labels import as_array
 from fastcl.estimators.provenance import MODEL, Provenance, Source
 
-_KINDS = SequenceFeatures, VectorFeatures, FittedSequences, FittedVectors
+_KINDS = (
+    SequenceFeatures,
+    VectorFeatures,
+    EmbeddingFeatures,
+    SoundFeatures,
+    FittedSequences,
+    FittedVectors,
+)
 _BATCH = 128  # Its columns stay in the cache.
 
 
@@ -66,7 +78,7 @@ class Learned:
         """Whether it is on the scale of `analytic.novelty`, which a GIM's may not be."""
         return isinstance(self.model, Model) and not self.stored
 
-    def answers(self, samples: Sequences, with_novelty: bool) -> tuple[Array, Array]:
+    def answers(self, samples: Samples, with_novelty: bool) -> tuple[Array, Array]:
         """The probabilities of the `classes`, and the novelty if that is wanted."""
         probabilities = np.zeros((len(samples), len(self.classes)))
         novelty = np.zeros(len(samples))
@@ -187,7 +199,7 @@ class Learned:
         return [Source("", label, weight, MODEL, digest) for label, weight, digest in classes]
 
 
-def batches_of(samples: Sequences) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def batches_of(samples: Samples) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each one's rows, its padded sequences in float64, and their lengths."""
     start = 0
     for x, lengths, _ in samples.bounded_batches(_BATCH, torch.float64):
@@ -197,7 +209,7 @@ def batches_of(samples: Sequences) -> Iterator[tuple[slice, Tensor, Tensor]]:
 
 def featured(
     features: Features,
-    samples: Sequences,
+    samples: Samples,
     labels: list[Any],
     weights: Tensor,
     on_progress: Callable[[float], None],

@@ -6,7 +6,10 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from fastcl.data.notes import some_of
+
 WINDOWS, SAMPLES, MODEL = "windows", "samples", "model"  # the kinds of source
+_MOST_FILES = 50  # that a summary names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,7 +27,7 @@ class Source:
     digests: Tensor  # one for each window, or else one for all
     rows: int = 0  # For samples: those of the file's class, as far as it was learned.
     earlier_rows: int = 0  # Of those, the ones that came before this source's.
-    hop: int = 0  # for windows
+    hop: float = 0  # for windows
 
     @property
     def identity(self) -> tuple[str, bytes]:
@@ -69,7 +72,7 @@ class Provenance:
         facts = {
             "Tables": " ".join(flags),
             "Time from frame to frame": period and f"{period[0]:.4g} {period[1]}",
-            "Files learned": ", ".join(self.files),
+            "Files learned": some_of(self.files, _MOST_FILES),
         }
         return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
 

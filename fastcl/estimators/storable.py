@@ -14,8 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 from fastcl._checks import checked_non_negative
 from fastcl._stored import classifiers as stored
 from fastcl._stored import pickles
-from fastcl.data.storage import replacing, save_tensors
+from fastcl.data.storage import replacing, save_tensors, write_text
 from fastcl.estimators._host import working_on_cpu
+from fastcl.estimators.export.description import Description, described
+from fastcl.estimators.export.front_ends import FrontEnd, Network
 from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.learned import Learned
 
@@ -33,11 +35,18 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         save_tensors(Path(path), "classifier", CLASSIFIER_FORMAT, self._state())
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
-        """Writes one ONNX file that needs neither fastcl nor torch. It needs the extra `onnx`."""
-        from fastcl.estimators.export import as_onnx, described
+        """Writes one ONNX file that needs neither fastcl nor torch. It needs the extra `onnx`.
+
+        A classifier of texts also writes its tokenizer, as `model.tokenizer.json` for `model.onnx`.
+        """
+        from fastcl.estimators.export.onnx_file import as_onnx
 
         with working_on_cpu():
-            content = as_onnx(described(self._taught(), self._channel_order(), self._metadata()))
+            description = self._described()
+            content = as_onnx(description)
+        if isinstance(description.front_end, Network):
+            for suffix, text in description.front_end.files.items():
+                write_text(Path(path).with_suffix(suffix), text)
         with replacing(Path(path)) as file:
             file.write(content)
 
@@ -88,6 +97,13 @@ class Storable(BaseEstimator):  # type: ignore[misc]
         """The user's channel for each of the model's, or None for vectors."""
         return None
 
+    def _front_end(self) -> FrontEnd | None:
+        return None
+
+    def _described(self) -> Description:
+        learned = self._taught()
+        return described(self._front_end(), learned, self._channel_order(), self._metadata())
+
     def _checked_max_novelty(self) -> float | None:
         limit = self.max_novelty
         return None if limit is None else checked_non_negative("max_novelty", limit)
@@ -102,7 +118,8 @@ class Storable(BaseEstimator):  # type: ignore[misc]
 
     def _state(self) -> dict[str, Any]:
         parameters = {name: getattr(self, name) for name in self._defaults()}
-        parameters |= {"verbose": False, "max_novelty": self._checked_max_novelty()}
+        parameters["verbose"] = self._defaults()["verbose"]
+        parameters["max_novelty"] = self._checked_max_novelty()
         if isinstance(self.random_state, np.random.RandomState):
             parameters["random_state"] = None
         for name, value in parameters.items():

@@ -26,14 +26,16 @@ class _Belief(NamedTuple):
 
 
 class Stream:
-    """What `SequenceClassifier.stream` returns. It keeps less than one window of frames."""
+    """What a classifier's `stream` returns. It keeps less than one window of frames."""
 
-    def __init__(self, classifier: Any, window: int, hop: int, smoothing: float) -> None:
+    def __init__(
+        self, classifier: Any, window: int, hop: int, smoothing: float, width: int
+    ) -> None:
         self.window, self.hop = checked_count("window", window), checked_count("hop", hop)
         lasting = checked_non_negative("smoothing", smoothing or 0) * self.window
         self._stays = math.exp(-self.hop / lasting) if lasting else 0.0
         self._news = min(_EVIDENCE_PER_WINDOW * self.hop / self.window, 1)  # Windows overlap.
-        self._classifier, self._seen = classifier, 0
+        self._classifier, self._width, self._seen = classifier, width, 0
         self.reset()
 
     @property
@@ -43,7 +45,7 @@ class Stream:
 
     def reset(self) -> None:
         """Ends a recording, so that no window spans what has come and what follows."""
-        self._frames, self._start = np.empty((0, self._classifier.n_features_in_)), self._seen
+        self._frames, self._start = np.empty((0, self._width)), self._seen
         self._belief: _Belief | None = None
 
     def push(self, frames: Any) -> list[Answer]:
@@ -60,7 +62,7 @@ class Stream:
         return answers
 
     def _checked(self, frames: Any) -> Array:
-        classifier, width = self._classifier, self._frames.shape[1]
+        classifier, width = self._classifier, self._width
         names = getattr(classifier, "feature_names_in_", None)
         if names is not None and hasattr(frames, "columns"):
             frames = frames.rename(columns=str)
@@ -81,14 +83,16 @@ class Stream:
             raise ValueError("frames contain NaN or infinity")
         return x
 
+    def _as_input(self, window: Array) -> Array:
+        return (window.T if self._classifier.channels_first else window)[None]
+
     def _answer(
         self, x: Array, start: int, belief: _Belief | None
     ) -> tuple[Answer, _Belief | None]:
         """The belief is that of a hidden Markov model, in which a class tends to go on."""
         classifier = self._classifier
         learned, limit = classifier._taught(), classifier.max_novelty
-        X = (x.T if classifier.channels_first else x)[None]
-        (chances,), (novelty,) = classifier._answers(X, learned, with_novelty=True)
+        (chances,), (novelty,) = classifier._answers(self._as_input(x), learned, with_novelty=True)
         if np.isnan(chances).any() or (limit is not None and novelty > limit):
             return Answer(start, None, float(chances.max()), float(novelty)), None
         labels, novelties = learned.classes.tolist(), [float(novelty)]

@@ -4,7 +4,17 @@ They are drawn from a seed and a shape alone, so any two models with those have 
 """
 
 from fastcl.analytic.features.base import Columns, Features, Head
+from fastcl.analytic.features.embeddings import EmbeddingFeatures
 from fastcl.analytic.features.sequences import SequenceFeatures
+from fastcl.analytic.features.sounds import SoundFeatures
 from fastcl.analytic.features.vectors import VectorFeatures
 
-__all__ = ["Columns", "Features", "Head", "SequenceFeatures", "VectorFeatures"]
+__all__ = [
+    "Columns",
+    "EmbeddingFeatures",
+    "Features",
+    "Head",
+    "SequenceFeatures",
+    "SoundFeatures",
+    "VectorFeatures",
+]

@@ -57,6 +57,7 @@ class Columns:
             self.channels = numeric
         if not (self.channels or numeric):
             hint = ", but for clocks; name the channels with --channels" if clocks else ""
+            hint = hint or ". If it has texts, name their column with --text"
             raise NoTable(f"has no column of numbers to read as a channel{hint}")
 
         if "time" not in self.roles:

@@ -8,6 +8,7 @@ from fastcl._stored.answers import StoredAnswers
 from fastcl.analytic.features import Features, SequenceFeatures, VectorFeatures
 from fastcl.analytic.model import Model
 from fastcl.analytic.predictor import Predictor
+from fastcl.estimators.export.front_ends import FrontEnd
 from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.learned import Learned
 
@@ -16,6 +17,7 @@ _LARGEST_OFFSET = 2**14  # in deviations. Beyond it, float32 rounds a signal by 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Description:
+    front_end: FrontEnd | None
     # Of a classifier that answers as it was stored, only the features.
     model: Predictor | GimModel | Features
     stored: StoredAnswers | None
@@ -27,24 +29,39 @@ class Description:
 
 
 def described(
-    learned: Learned, channel_order: list[int] | None, metadata: Mapping[str, Any]
+    front_end: FrontEnd | None,
+    learned: Learned,
+    channel_order: list[int] | None,
+    metadata: Mapping[str, Any],
 ) -> Description:
     model = learned.model
     if isinstance(model, GimModel):
-        answering, offsets, deviations = model, model.scaling.centre, model.scaling.spread
-        channels = len(offsets)
+        answering, channels = model, len(model.scaling.centre)
     else:
         answering = model.features if learned.stored else model.predictor()
-        offsets, deviations = _range_of(model)
         channels = model.features.channels
-    is_far = bool((offsets.abs() > _LARGEST_OFFSET * deviations).any())
+    is_far = front_end is None and _has_large_offset(model)
     return Description(
-        answering, learned.stored, channels, channel_order, is_far, learned.columns, metadata
+        front_end,
+        answering,
+        learned.stored,
+        channels,
+        channel_order,
+        is_far,
+        learned.columns,
+        metadata,
     )
 
 
-def _range_of(model: Model) -> tuple[Any, Any]:
+def _has_large_offset(model: Model | GimModel) -> bool:
+    offsets, deviations = _range_of(model)
+    return bool((offsets.abs() > _LARGEST_OFFSET * deviations).any())
+
+
+def _range_of(model: Model | GimModel) -> tuple[Any, Any]:
     """The mean of each channel that moves, and how far it does."""
+    if isinstance(model, GimModel):
+        return model.scaling.centre, model.scaling.spread
     features: Any = model.features
     if not isinstance(features, (SequenceFeatures, VectorFeatures)):
         return features.weights["scaling.centre"], features.weights["scaling.spread"]

@@ -9,7 +9,7 @@ from fastcl._onnx import pooling
 from fastcl._onnx.graph import FLOAT, Graph, Steps
 from fastcl._onnx.standardize import standardize
 from fastcl._stored import graphs as stored
-from fastcl.analytic.features import Features, SequenceFeatures, VectorFeatures
+from fastcl.analytic.features import EmbeddingFeatures, Features, SequenceFeatures, VectorFeatures
 from fastcl.analytic.features import standardize as rows
 from fastcl.analytic.features.levels import SPREADS, Levels
 from fastcl.analytic.features.shapes import Patterns
@@ -29,6 +29,8 @@ class Parts(NamedTuple):
 def features(g: Graph, steps: Steps | None, x: str, weights: Features) -> Parts:
     if isinstance(weights, VectorFeatures):
         return _of_vectors(g, x, weights)
+    if isinstance(weights, EmbeddingFeatures):
+        return _of_embeddings(g, x, weights)
     if isinstance(weights, SequenceFeatures):
         assert steps is not None
         return _of_sequences(g, steps, x, weights)
@@ -133,6 +135,12 @@ def _of_vectors(g: Graph, x: str, weights: VectorFeatures) -> Parts:
     waves = [_waves(g, of_direction, torch.ones(1)), _waves(g, of_numbers, weights.heights)]
     parts = [g.Concat(*waves, axis=1), g.Slice(exact, [0], [weights.plain_width], [1])]
     return Parts(parts, [weights.width - weights.plain_width, weights.plain_width])
+
+
+def _of_embeddings(g: Graph, x: str, weights: EmbeddingFeatures) -> Parts:
+    unit = g.Div(x, g.Add(g.root_mean_square(x, 1.0, 1), rows.SMALLEST))
+    waves = _waves(g, g.MatMul(unit, weights.directions.float()), torch.ones(1))
+    return Parts([g.Concat(waves, unit, axis=1)], [weights.width])
 
 
 def _waves(g: Graph, angles: str, heights: Tensor) -> str:
