@@ -24,12 +24,7 @@ from fastcl import cli
 from fastcl.analytic.features import cepstrum, sounds
 from fastcl.estimators import SoundClassifier
 
-CHOICES = {
-    "floor": (1e-4, 1e-5),
-    "quiet": (1e-4, 1e-3, 1e-2),
-    "lifter": (0, 0.5),
-    "levels": (1, 0.1),
-}
+CHOICES = {"half_time": (1e-9, 5e-3), "floor": (1e-4, 3e-5), "levels": (1, 0.1), "ridge": (0, 0.3)}
 
 
 def words_in(folder):
@@ -79,14 +74,14 @@ def scores_of_speakers(paths, words, speakers):
 
 def choose(data):
     settings, scores = [*itertools.product(*CHOICES.values())], []
-    for floor, quiet, lifter, levels in settings:
+    for half_time, floor, levels, ridge in settings:
         with (
-            mock.patch.multiple(cepstrum, FLOOR=floor, QUIET=quiet, _LIFTER=lifter),
-            mock.patch.multiple(sounds, _SHARE_OF_LEVELS=levels),
+            mock.patch.multiple(cepstrum, HALF_TIME=half_time, FLOOR=floor),
+            mock.patch.multiple(sounds, _SHARE_OF_LEVELS=levels, _MORE_RIDGE=ridge),
         ):
             scores.append(scores_of_speakers(*data))
         inner = scores[-1][~np.eye(len(scores[-1]), dtype=bool)].mean()
-        print(f"{floor}, {quiet}, {lifter}, {levels}: {inner:.1%} from four speakers", flush=True)
+        print(f"{half_time}, {floor}, {levels}, {ridge}: {inner:.1%} from four speakers", flush=True)
     outer = np.diagonal(scores, axis1=1, axis2=2)
     best = (np.sum(scores, 1) - outer).argmax(0)
     print("Chosen without each speaker:", *(settings[index] for index in best))

@@ -6,8 +6,11 @@ from fastcl._onnx.graph import INT64, Graph, Steps
 from fastcl.analytic.features.cepstrum import (
     ABOVE_BACKGROUND,
     FLOOR,
+    HALF_TIME,
+    LEAST_TIME,
     MOST_BACKGROUND,
     QUIET,
+    RIPPLE,
     SILENCE,
     Cepstrum,
 )
@@ -16,7 +19,7 @@ from fastcl.analytic.features.cepstrum import (
 def coefficients(g: Graph, samples: str, lengths: str, cepstrum: Cepstrum) -> tuple[str, Steps]:
     """[B, frames, coefficients], and the masks of its frames."""
     # The Fourier transform is a convolution, which every runtime has.
-    waves = torch.fft.rfft(cepstrum.window.diag()).T
+    waves = cepstrum.spectra(torch.eye(cepstrum.size)).T
     filters = torch.cat([waves.real, waves.imag])[:, None].float()
     spectra = g.Conv(g.Unsqueeze(samples, [1]), filters, strides=[cepstrum.step])
     squares = g.Transpose(g.Mul(spectra, spectra), perm=[0, 2, 1])
@@ -25,8 +28,30 @@ def coefficients(g: Graph, samples: str, lengths: str, cepstrum: Cepstrum) -> tu
     counts = g.Add(g.Div(g.Sub(lengths, cepstrum.size), cepstrum.step), 1)
     powers, steps = _trimmed(g, powers, Steps(g, powers, counts))
     relative = g.Div(powers, g.Add(g.ReduceMax(powers, axes=[1, 2]), SILENCE))
-    above_floor = g.Log(g.Add(g.Div(relative, FLOOR), 1.0))
-    return g.affine(above_floor, cepstrum.cosines.float(), cepstrum.of_floor.float()), steps
+    cepstra = g.MatMul(g.Log(g.Add(relative, FLOOR)), cepstrum.cosines.float())
+    cepstra, steps = _squeezed(g, cepstra, powers, steps)
+    ripple = g.Mul(g.Sin(g.Mul(steps.indices, cepstrum.speeds.float())), RIPPLE)
+    return g.Add(cepstra, ripple), steps
+
+
+def _squeezed(g: Graph, frames: str, powers: str, steps: Steps) -> tuple[str, Steps]:
+    totals = g.ReduceSum(powers, [2])
+    half = g.Add(g.Mul(g.ReduceMax(totals, axes=[1]), HALF_TIME), SILENCE)
+    times = steps.cleaned(g.Add(g.Div(totals, g.Add(totals, half)), LEAST_TIME))
+    places = g.Sub(g.CumSum(times, 1), g.Slice(times, [0], [1], [1]))
+    before = g.Cast(places, to=INT64)
+    share = g.Sub(places, g.Floor(places))
+    weighed = g.Mul(times, g.Pad(frames, [0, 0, 0, 0, 0, 1], 1.0))
+
+    zeros = g.Mul(weighed, 0.0)
+    sums = g.Concat(zeros, zeros, axis=1)  # A loud frame takes a little more than its own time.
+    for rows, part in (before, g.Sub(1.0, share)), (g.Add(before, 1), share):
+        rows = g.Expand(rows, g.Shape(weighed))
+        sums = g.ScatterElements(sums, rows, g.Mul(part, weighed), axis=1, reduction="add")
+    counts = g.Add(g.ReduceMax(before, axes=[1, 2], keepdims=0), 1)
+    sums = g.Slice(sums, [0], g.ReduceMax(counts), [1])
+    means = g.Div(g.Slice(sums, [0], [-1], [2]), g.Slice(sums, [-1], [2**62], [2]))
+    return means, Steps(g, means, counts)
 
 
 def _trimmed(g: Graph, powers: str, steps: Steps) -> tuple[str, Steps]:

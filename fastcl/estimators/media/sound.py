@@ -20,7 +20,7 @@ from fastcl.estimators.learned import Learned
 from fastcl.estimators.stream import SMOOTHING, Stream
 
 # The frames that the features suit. It is fixed, so that any two models of one seed can merge.
-_LENGTH = 50
+_LENGTH = 48
 
 
 class SoundClassifier(Classifier):
@@ -71,13 +71,12 @@ class SoundClassifier(Classifier):
         """Takes live samples through its `push`, and answers for each window as it becomes whole.
 
         Args:
-            window: Its seconds. By default the model's own, or else those of its longest sound.
+            window: Its seconds. By default the model's own, or else one.
             hop: The seconds from one window to the next. By default the model's own, or `window`.
             smoothing: How many windows' lengths a class usually lasts. 0 turns smoothing off.
         """
         record, cepstrum = self._taught().provenance, self._front_end()
-        longest = (cepstrum.size + cepstrum.step * ((record.longest or 1) - 1)) / cepstrum.rate
-        window = record.table.get("window", longest) if window is None else window
+        window = record.table.get("window", 1) if window is None else window
         hop = record.table.get("hop", window) if hop is None else hop
         seconds = checked_positive("window", window), checked_positive("hop", hop)
         size, stride = sounds.steps_of(*seconds, cepstrum.rate)
@@ -130,9 +129,8 @@ class SoundClassifier(Classifier):
             samples, longest = self._read(X, learned), learned.provenance.longest or 0
             if count := int((samples.lengths > 2 * longest).sum()):
                 warnings.warn(
-                    f"{count:,} sounds are over twice as long as the longest in training, of "
-                    f"{longest / 100:.1f} seconds. Their labels are unreliable, so cut them into "
-                    "windows.",
+                    f"{count:,} sounds are over twice as long as the longest in training. Their "
+                    "labels are unreliable, so cut them into windows.",
                     RuntimeWarning,
                     stacklevel=3,
                 )

@@ -38,7 +38,7 @@ class TextClassifier(EncodingClassifier):
 
     def __init__(
         self,
-        encoder: Location = "sentence-transformers/all-MiniLM-L6-v2",
+        encoder: Location = "sentence-transformers/all-mpnet-base-v2",
         *,
         device: str | torch.device | None = None,
         features: int = FEATURES,

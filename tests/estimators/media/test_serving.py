@@ -51,6 +51,7 @@ def test_files_are_served(medium, encoders, capsys):
 def test_a_batch_of_sounds_may_have_any_padding():
     classifier, (X, _) = muddled("sound", {}), samples("sound", count=1, seed=1)
     X = [X[0], np.pad(X[1], (3000, 777)), X[2][:480], np.zeros(2000, np.float32)]
+    X.append(np.sin(np.pi / 20 * np.arange(8000)).astype(np.float32))  # Each frame is the same.
     classifier.export_onnx("model.onnx")
     padded = np.stack([np.pad(x, (0, 16000 - len(x)), constant_values=9) for x in X])
     inputs = {"samples": padded, "lengths": np.array([*map(len, X)])}

@@ -36,9 +36,9 @@ def test_any_format_and_rate_in_stereo_is_heard_alike(classifier, suffix, rate):
         assert classifier.predict(f"a.{suffix}").tolist() == [label]
 
 
-def test_neither_volume_nor_type_nor_layout_matters(classifier):
+def test_neither_volume_nor_offset_nor_type_nor_layout_matters(classifier):
     x = X[0]
-    forms = x / 100, (2**30 * x).astype(np.int32), np.c_[x, x], np.stack([x, x])
+    forms = x / 100, x + 0.1, (2**30 * x).astype(np.int32), np.c_[x, x], np.stack([x, x])
     expected = np.c_[classifier.answers(x)]
     for answers in np.c_[classifier.answers(forms)]:
         np.testing.assert_allclose(answers, expected[0], atol=2e-3)
@@ -55,9 +55,9 @@ def test_silence_around_a_sound_does_not_matter(classifier):
 
 def test_a_background_is_cut_from_the_ends_and_a_steady_sound_is_kept(classifier):
     noise = np.random.default_rng(0).normal(0, 0.02, 2 * 16000 + len(X[0]))
-    sounds = X[0], np.pad(X[0], 16000) + noise, hum(440, 1), noise[:16000]
-    alone, within, *steady = classifier._read(sounds, classifier._learned).lengths.tolist()
-    assert (abs(within - alone) <= 4, steady) == (True, [98, 98])
+    sounds = np.pad(X[0], 16000), np.pad(X[0], 16000) + noise, hum(440, 1), noise[:16000]
+    in_silence, in_noise, *steady = classifier._read(sounds, classifier._learned).lengths.tolist()
+    assert (abs(in_noise - in_silence) <= 1, min(steady) >= 98) == (True, True)
 
 
 @pytest.mark.parametrize("suffix", ["wav", "flac", "ogg", "mp3", "aiff"])
