@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 NATIVE := $(shell find csrc -type f -not -name CMakeLists.txt -not -name '*.md')
-FORMATTED := $(NATIVE) $(wildcard tests/cuda/emulator/*.h tests/cuda/emulator/*.cpp tests/native/*.cpp bench/*.cpp)
+FORMATTED := $(NATIVE) $(wildcard tests/cuda/emulator/*.h tests/cuda/emulator/*.cpp tests/native/*.cpp bench/*.cpp) \
+	$(wildcard fastcl/estimators/export/c/*.c tests/firmware/*.c)
 BUILD_INPUTS := $(NATIVE) csrc/CMakeLists.txt setup.py pyproject.toml
 
 # A checkout builds CUDA kernels only for a GPU that it has.

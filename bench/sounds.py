@@ -81,7 +81,9 @@ def choose(data):
         ):
             scores.append(scores_of_speakers(*data))
         inner = scores[-1][~np.eye(len(scores[-1]), dtype=bool)].mean()
-        print(f"{half_time}, {floor}, {levels}, {ridge}: {inner:.1%} from four speakers", flush=True)
+        print(
+            f"{half_time}, {floor}, {levels}, {ridge}: {inner:.1%} from four speakers", flush=True
+        )
     outer = np.diagonal(scores, axis1=1, axis2=2)
     best = (np.sum(scores, 1) - outer).argmax(0)
     print("Chosen without each speaker:", *(settings[index] for index in best))

@@ -41,9 +41,9 @@ def subtracted(gram: Tensor, other: Tensor, tolerance: Tensor) -> Tensor | None:
     if is_factor(gram) and is_factor(other):
         return _subtracted_factor(gram, other, tolerance)
     rest = triangle(gram) - triangle(other)
-    matrix = lower_matrix(rest)
-    matrix.diagonal().add_(tolerance)
-    return None if torch.linalg.cholesky_ex(matrix).info else rest
+    lower = lower_matrix(rest)
+    lower.diagonal().add_(tolerance)
+    return None if torch.linalg.cholesky_ex(lower).info else rest
 
 
 def scaled(gram: Tensor, factor: float) -> Tensor:
@@ -88,6 +88,25 @@ def lower_matrix(triangle: Tensor) -> Tensor:
     is_lower = torch.ones_like(matrix, dtype=torch.bool).tril_()
     matrix.numpy()[is_lower.numpy()] = triangle.numpy()
     return matrix
+
+
+def matrix(gram: Tensor) -> Tensor:
+    """[F, F], whole."""
+    if is_factor(gram):
+        return gram.T @ gram
+    lower = lower_matrix(gram)
+    return lower + lower.tril(-1).T
+
+
+def of_matrix(matrix: Tensor) -> Tensor:
+    return matrix[torch.ones_like(matrix, dtype=torch.bool).tril_()]
+
+
+def of_columns(gram: Tensor, columns: Tensor) -> Tensor:
+    if is_factor(gram):
+        return gram[:, columns]
+    rows, others = columns.maximum(columns[:, None]), columns.minimum(columns[:, None])
+    return of_matrix(gram[rows * (rows + 1) // 2 + others])
 
 
 def _subtracted_factor(rows: Tensor, others: Tensor, tolerance: Tensor) -> Tensor | None:

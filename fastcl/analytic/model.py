@@ -111,8 +111,7 @@ class Model:
         if not with_novelty:
             return predictor._replace(novelty=None) if predictor.novelty else predictor
         if predictor.novelty is None:
-            novelty = Novelty.of(self.features, self.sums, predictor.readout)
-            novelty = converted(novelty, CPU, self.features.precision)
+            novelty = converted(self._novelty(predictor.readout), CPU, self.features.precision)
             self._cache.predictor = predictor = predictor._replace(novelty=novelty)
         return predictor
 
@@ -192,6 +191,9 @@ class Model:
         results = [scorer_of(self.features, head, sums, solver) for head, sums, solver in parts]
         self._cache.solvers = [solver for _, solver in results]
         return Readout.of(self.features, [scorer for scorer, _ in results], self.sums[-1])
+
+    def _novelty(self, readout: Readout) -> Novelty:
+        return Novelty.of(self.features, self.sums, readout)
 
     def _keep(self, readout: Readout) -> Predictor:
         ready = converted(readout, CPU, self.features.precision)._replace(

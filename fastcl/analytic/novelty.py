@@ -62,6 +62,13 @@ class Novelty(NamedTuple):
         constants = means, gains, of_squares, of_fourths, expected, allowed, of_shortfall
         return cls(*(value.to(torch.float32, copy=True) for value in constants))
 
+    @classmethod
+    def by_distance(cls, means: Tensor, gains: Tensor) -> Self:
+        """One that heeds no shortfall, and every column alike."""
+        (count, width), none = means.shape, torch.tensor(0.0)
+        shares = torch.full((width,), 1 / width), torch.zeros(width)
+        return cls(means, gains, *shares, torch.ones(count), torch.zeros(count), none)
+
     def __call__(self, centred: Tensor, scores: Tensor, logits: Tensor) -> Tensor:
         """[B], from 0 to 1. A usual sample of a known class has about a half."""
         likeliest = logits.argmax(1)

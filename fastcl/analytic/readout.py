@@ -69,6 +69,13 @@ class Readout(NamedTuple):
         )
         return cls(centre, plain_centre, reach, weight, *(value.float() for value in constants))
 
+    @classmethod
+    def linear(cls, *, bias: Tensor, **constants: Tensor) -> Self:
+        """One whose logits are its scores plus its priors."""
+        one, zero, never = map(torch.tensor, (1.0, 0.0, -1e38))
+        fixed = {"sharpness": one, "variance": one, "by_best": zero}
+        return cls(bias=bias, expected=bias, usual=never, shortest=never, **fixed, **constants)
+
     def state(self) -> dict[str, Tensor]:
         rounded = {name: value.float() for name, value in self._asdict().items()}
         return rounded | {"plain_centre": self.plain_centre}

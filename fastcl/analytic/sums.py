@@ -52,6 +52,21 @@ class Sums:
                 start += count
         return self.empty(self.width, self.any_size)._with(classes)
 
+    def of_columns(self, columns: Tensor) -> Self:
+        """The sums that these columns alone would have."""
+        classes = tuple(
+            moments._replace(
+                mean=moments.mean[columns],
+                squares=moments.squares[columns],
+                factors=tuple(rows[:, columns] for rows in moments.factors),
+            )
+            for moments in self.classes
+        )
+        pool = gram.of_columns(self.pool, columns)
+        return dataclasses.replace(
+            self, classes=classes, pool=pool, rounding=self.rounding[columns]
+        )
+
     @property
     def width(self) -> int:
         return self.rounding.shape[0]

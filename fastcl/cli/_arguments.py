@@ -18,6 +18,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> list[int]:
+    return [*dict.fromkeys(_count(part.strip()) for part in text.split(","))]
+
+
 def _span(text: str) -> float:
     """Rows, or seconds."""
     if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
@@ -47,7 +51,7 @@ def _encoding(text: str) -> str:
     return codecs.lookup(text).name
 
 
-_LIST = {"type": _names, "metavar": "A,B,..."}
+_LIST: dict[str, Any] = {"type": _names, "metavar": "A,B,..."}
 TABLE_FLAGS: dict[str, dict[str, Any]] = {
     "id": {"metavar": "COLUMN", "help": "The column that tells the sequences apart. Default: id."},
     "time": {"metavar": "COLUMN", "help": "The clock that orders the frames. Default: the finest."},
@@ -141,6 +145,12 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
         "whole, such as the person. Default: each file or id.",
     )
     add("--folds", type=_folds, metavar="N", help="The most folds. Default: 5.")
+    add(
+        "--columns",
+        type=_counts,
+        metavar="N[,N...]",
+        help="Also score compact models, for a device.",
+    )
     add("--model", type=Path, help="Score this model, and do not cross-validate.")
     add("--report", type=Path, metavar="PAGE.html", help="Draw the results in one page.")
     add("--json", dest="as_json", action="store_true", help="Print them as one JSON object.")
@@ -198,8 +208,33 @@ def inspect(parser: argparse.ArgumentParser) -> None:
 
 def export(parser: argparse.ArgumentParser) -> None:
     inspect(parser)
-    parser.add_argument("out", type=Path, help="The .onnx file to write, or to replace.")
+    add = parser.add_argument
+    add("out", type=Path, help="The .onnx file to write or to replace, or with --c a folder.")
+    add("--columns", type=_count, metavar="N", help="First make it compact, with so many columns.")
     _add_encoder(parser, with_device=False)
+
+    add = parser.add_argument_group("for a microcontroller").add_argument
+    add("--c", dest="as_c", action="store_true", help="Write a compact model as C99.")
+    add("--name", help="The start of every name in the code. Default: model.")
+    add("--spare-classes", type=int, metavar="N", help="That the device can add. Default: 4.")
+    add("--window", type=_count, metavar="N", help="Its frames. Default: the model's own.")
+    add("--hop", type=_count, metavar="N", help="From answer to answer. Default: the model's own.")
+
+
+def gather(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("out", type=Path, help="A new file, for all that the devices know.")
+    add(
+        "exported", type=Path, help="The model that they began with: extras/model.pt of its export."
+    )
+    add("states", type=Path, nargs="+", help="Files with the bytes of each one's model_state.")
+    add(
+        "--labels",
+        action="append",
+        default=[],
+        help="The names of the spare classes, in turn. Give it once, or once for each device.",
+        **_LIST,
+    )
 
 
 def report(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ import jinja2
 _MOST_MISTAKES, _LONGEST_TEXT, _THUMBNAIL = 24, 400, (240, 240)
 
 
-def evaluation_page(title: str, best: Any, trials: Sequence[Any]) -> str:
+def evaluation_page(title: str, best: Any, trials: Sequence[Any], compact: Sequence[Any]) -> str:
     source = Path(__file__).with_name("evaluation.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["percent"] = "{:.1%}".format
@@ -19,7 +19,7 @@ def evaluation_page(title: str, best: Any, trials: Sequence[Any]) -> str:
     template = environment.from_string(source)
     mistakes = [*_surest_mistakes(best)] if best.medium else []
     return template.render(
-        title=title, best=best, result=best.result, trials=trials, surest=mistakes
+        title=title, best=best, result=best.result, trials=trials, surest=mistakes, compact=compact
     )
 
 

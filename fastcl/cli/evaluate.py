@@ -1,7 +1,9 @@
 """`fastcl evaluate`."""
 
 import dataclasses
+import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from sklearn.base import clone
 
 from fastcl._errors import SettingError, one_line
+from fastcl.cli._columns import Compact, lines_on_columns, measured
 from fastcl.cli._new_model import ModelFlags, suit
 from fastcl.cli._notes import notes, warnings_as_notes
 from fastcl.cli._output import write_out
@@ -36,6 +39,7 @@ class Trial:
     notes: list[str]
     data: Recordings
     medium: str | None
+    compact: Callable[[int], Compact]  # It scores a model of so many columns in the same way.
 
     @property
     def unit(self) -> str:
@@ -45,6 +49,7 @@ class Trial:
 def execute(
     files: list[Path],
     folds: int | None,
+    columns: list[int] | None,
     model: Path | None,
     report: Path | None,
     as_json: bool,
@@ -67,29 +72,36 @@ def execute(
 
     trials = []
     windows: list[float | None] = [*window] if window else [None]
-    for rows in windows:
-        cut = flags | {"window": rows}
-        try:
+    try:
+        for rows in windows:
+            cut = flags | {"window": rows}
             if model:
                 trials.append(_of_model(classifier, model, files, cut))
             else:
                 trials.append(_of_folds(classifier, files, cut, folds or FOLDS, settings.method))
-        except (DataError, SettingError):
-            raise
-        except ValueError as error:
-            raise DataError(one_line(error)) from None
-    best = max(trials, key=lambda trial: trial.result.accuracy)
+        best = max(trials, key=lambda trial: trial.result.accuracy)
+        compact = [*map(best.compact, columns or ())]
+    except (DataError, SettingError):
+        raise
+    except ValueError as error:
+        raise DataError(one_line(error)) from None
     if len(trials) > 1:
         best.notes.append("The best of several windows is somewhat lucky, by being chosen.")
 
     notes(best.notes)
     if as_json:
-        write_out(json.dumps(_as_json(best, trials), ensure_ascii=False) + "\n")
+        write_out(json.dumps(_as_json(best, trials, compact), ensure_ascii=False) + "\n")
     else:
-        print(*_lines_on_windows(best, trials), best.method, best.result.summary(), sep="\n")
+        print(
+            *_lines_on_windows(best, trials),
+            best.method,
+            best.result.summary(),
+            *lines_on_columns(compact),
+            sep="\n",
+        )
     if report:
         report.parent.mkdir(parents=True, exist_ok=True)
-        write_text(report, evaluation_page(some_of(files, 3), best, trials))
+        write_text(report, evaluation_page(some_of(files, 3), best, trials, compact))
         notes([f"Wrote {report}."])
 
 
@@ -103,10 +115,21 @@ def _of_model(classifier: Any, model: Path, files: list[Path], flags: dict[str, 
             f"The model has learned {(~is_new).sum():,} of these {len(is_new):,} samples, so the "
             "figures flatter it. Without --model, each is held out."
         )
+
+    def compact(columns: int) -> Compact:
+        small = classifier.compact(columns)
+        return measured(small, columns, scored(small, data, files[0]).accuracy, data)
+
     if unknown := [label for label in result.counts if label not in texts_of(classifier.classes_)]:
         remarks.append(f"The model has not learned these classes: {some_of(unknown, 5)}.")
     return Trial(
-        options.window, result, f"{model} was scored as it is.", remarks, data, options.medium
+        options.window,
+        result,
+        f"{model} was scored as it is.",
+        remarks,
+        data,
+        options.medium,
+        compact,
     )
 
 
@@ -137,12 +160,20 @@ def _of_folds(
     folds = folds_of(data, count)
     data.check_copy()
     X = inputs_for(classifier, data, np.arange(len(data.labels)))
+    by_folds = functools.partial(evaluate, classifier, X, data.labels, cv=folds.splits)
+    whole = functools.cache(lambda: clone(classifier).fit(X, data.labels))
+
+    def compact(columns: int) -> Compact:
+        return measured(whole().compact(columns), columns, by_folds(columns=columns).accuracy, data)
+
     with warnings_as_notes():
-        result = evaluate(classifier, X, data.labels, groups=groups_of(data), cv=folds.splits)
+        result = by_folds(groups=groups_of(data))
     held = f"each value of {options.by}" if options.by else folds.held_out
     how = f"{len(folds.splits)} folds" if len(folds.splits) > 1 else "One fold"
     remarks += map(str, folds.notes)
-    return Trial(options.window, result, f"{how} held out {held}.", remarks, data, options.medium)
+    return Trial(
+        options.window, result, f"{how} held out {held}.", remarks, data, options.medium, compact
+    )
 
 
 def _lines_on_windows(best: Trial, trials: list[Trial]) -> list[str]:
@@ -159,7 +190,7 @@ def _lines_on_windows(best: Trial, trials: list[Trial]) -> list[str]:
     ]
 
 
-def _as_json(best: Trial, trials: list[Trial]) -> dict[str, Any]:
+def _as_json(best: Trial, trials: list[Trial], compact: list[Compact]) -> dict[str, Any]:
     result = best.result
     return {
         "accuracy": result.accuracy,
@@ -177,5 +208,6 @@ def _as_json(best: Trial, trials: list[Trial]) -> dict[str, Any]:
             {"window": t.window, "accuracy": t.result.accuracy, "samples": len(t.result.truth)}
             for t in trials
         ],
+        "columns": [row._asdict() for row in compact],
         "notes": [best.method, *best.notes],
     }

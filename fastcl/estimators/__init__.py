@@ -7,6 +7,7 @@ from fastcl._lazy import imported_on_use
 if TYPE_CHECKING:
     from fastcl.estimators.classifiers import FeatureClassifier, SequenceClassifier
     from fastcl.estimators.evaluation import Evaluation
+    from fastcl.estimators.export.device import DeviceSizes
     from fastcl.estimators.folds import evaluate
     from fastcl.estimators.loading import load
     from fastcl.estimators.media.images import ImageClassifier
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from fastcl.estimators.provenance import Provenance
 
 __all__ = [
+    "DeviceSizes",
     "Evaluation",
     "FeatureClassifier",
     "ImageClassifier",
@@ -32,6 +34,7 @@ __getattr__ = imported_on_use(
     {
         **dict.fromkeys(__all__, "fastcl.estimators.loading"),
         "Provenance": "fastcl.estimators.provenance",
+        "DeviceSizes": "fastcl.estimators.export.device",
         "Evaluation": "fastcl.estimators.evaluation",
         "evaluate": "fastcl.estimators.folds",
     },

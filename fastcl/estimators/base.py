@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from fastcl._checks import checked_positive
 from fastcl._stored import pickles
+from fastcl.analytic.compact.model import CompactModel
 from fastcl.analytic.model import Model
 from fastcl.data import Sequences
 from fastcl.data.rates import are_one_rate
@@ -26,8 +27,8 @@ from fastcl.estimators.gim.model import GimModel
 from fastcl.estimators.inputs import Array, Samples
 from fastcl.estimators.labels import as_array, labels_like, labels_of, weights_of
 from fastcl.estimators.learned import Learned, featured
+from fastcl.estimators.on_device import OnDevice
 from fastcl.estimators.provenance import Provenance
-from fastcl.estimators.storable import Storable
 
 PROGRESS_LAYOUT = "Learning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 Knowledge = pickles.Record  # Released pickles look for it here.
@@ -35,7 +36,7 @@ Knowledge = pickles.Record  # Released pickles look for it here.
 _log = logging.getLogger(__name__)
 
 
-class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
+class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
     """Each call that teaches returns the classifier, and changes nothing if it fails."""
 
     method: str
@@ -195,10 +196,13 @@ class Classifier(ClassifierMixin, Storable):  # type: ignore[misc]
         raise NotImplementedError
 
     def _facts(self) -> dict[str, Any]:
-        channels = self._channels() or [self.n_features_in_]
+        channels, model = self._channels() or [self.n_features_in_], self._learned.model
         return {
             "Method": self.method,
             "Channels": ", ".join(map(str, channels)),
+            "Compact": f"{model.features.width} columns"
+            if isinstance(model, CompactModel)
+            else None,
             "Max novelty": self.max_novelty,
         }
 

@@ -103,13 +103,7 @@ class SequenceClassifier(Classifier):
             hop: The frames from one window to the next. By default the model's own, or `window`.
             smoothing: How many windows' lengths a class usually lasts. 0 turns smoothing off.
         """
-        record = self.provenance_
-        if window is None:
-            is_even = record.longest == record.shortest
-            window = record.table.get("window", record.longest if is_even else None)
-        if window is None:
-            raise ValueError("the model has no window of its own, so pass one")
-        hop = record.table.get("hop", window) if hop is None else hop
+        window, hop = self.provenance_.window_and_hop(window, hop)
         return Stream(self, window, hop, smoothing, self.n_features_in_)
 
     def tasks(self, X: Any) -> Array:

@@ -11,8 +11,9 @@ import torch
 from sklearn.base import clone
 from sklearn.utils import check_random_state
 
-from fastcl._checks import checked_count
+from fastcl._checks import checked_count, count_or_none
 from fastcl._progress import progress
+from fastcl.analytic.compact.choice import compacted
 from fastcl.analytic.features import Columns
 from fastcl.analytic.model import Model
 from fastcl.data import Sequences
@@ -42,6 +43,7 @@ def evaluate(
     *,
     groups: Any = None,
     cv: int | Iterable[tuple[Any, Any]] = FOLDS,
+    columns: int | None = None,
 ) -> Evaluation:
     """Scores each sample with a model that has learned the other folds.
 
@@ -52,6 +54,7 @@ def evaluate(
             held out whole. Windows of one recording are alike, so they need this.
         cv: The number of folds, or for each the indices to learn and to score, as the `split` of a
             scikit-learn splitter gives them.
+        columns: Makes each fold's model compact, with so many columns of its own choice.
 
     Example:
         >>> from fastcl.estimators import SequenceClassifier
@@ -74,8 +77,12 @@ def evaluate(
     with working_on_cpu():  # Each sample is encoded once, and its embedding is small.
         samples = samples.in_memory() if isinstance(samples, Unencoded) else samples
     assert isinstance(samples, Sequences)
-    score = _by_refitting if fresh.method.startswith("gim") else _by_sums
-    answers = score(fresh, samples, labels, splits)
+    if not fresh.method.startswith("gim"):
+        answers = _by_sums(fresh, samples, labels, splits, count_or_none("columns", columns))
+    elif columns is None:
+        answers = _by_refitting(fresh, samples, labels, splits)
+    else:
+        raise ValueError("a GIM cannot be made compact, so columns does not apply")
     scored = np.concatenate([held for _, held in splits])
     order = scored.argsort(kind="stable")
     rows = scored[order].tolist()
@@ -106,7 +113,11 @@ def _splits_of(cv: Any, labels: list[Any], groups: list[Any] | None) -> list[Spl
 
 @working_on_cpu()
 def _by_sums(
-    classifier: Classifier, samples: Sequences, labels: list[Any], splits: Sequence[Split]
+    classifier: Classifier,
+    samples: Sequences,
+    labels: list[Any],
+    splits: Sequence[Split],
+    width: int | None,
 ) -> list[_Answer]:
     """Samples that the same folds learn are summed once. A fold's model adds up such parts."""
     seed = int(check_random_state(classifier.random_state).randint(2**31))
@@ -130,8 +141,9 @@ def _by_sums(
     answers = []
     for fold, (_, held) in enumerate(progress("Scoring", splits)):
         model = functools.reduce(operator.add, (parts[p] for p in learners[:, fold].nonzero()[0]))
+        model = compacted(model, width) if width else model
         predictor = model.predictor(with_novelty=False)
-        for _, batch in columns.at(held.tolist()):
+        for _, batch in (_ColumnsOf(model, samples) if width else columns).at(held.tolist()):
             logits, _ = predictor.of_columns(batch)
             answers += _likeliest(logits.softmax(1, dtype=torch.float64).numpy(), model.labels)
     return answers

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from fastcl._stored.answers import StoredAnswers
 from fastcl._stored.features import FittedSequences, FittedVectors
+from fastcl.analytic.compact.features import CompactSequences, CompactVectors
+from fastcl.analytic.compact.model import CompactModel
 from fastcl.analytic.features import (
     EmbeddingFeatures,
     Features,
@@ -34,6 +36,7 @@ _KINDS = (
     FittedSequences,
     FittedVectors,
 )
+_COMPACT_KINDS = CompactSequences, CompactVectors
 _BATCH = 128  # Its columns stay in the cache.
 
 
@@ -110,7 +113,7 @@ class Learned:
 
     def blank(self) -> Self:
         table = Provenance(self.provenance.table)
-        return type(self)(Model.blank(self.model.features), table, is_blank=True)
+        return type(self)(self.model.blank(self.model.features), table, is_blank=True)
 
     def __add__(self, other: "Learned") -> Self:
         declared = tuple({*self.declared, *other.declared})
@@ -187,8 +190,9 @@ class Learned:
         if saved["kind"] == "gim":
             model = GimModel.from_state(saved)
         else:
-            kinds = {kind.kind: kind for kind in _KINDS}
-            model = Model.from_state(saved["state"], kinds[saved["kind"]], saved["labels"])
+            kind = {kind.kind: kind for kind in (*_KINDS, *_COMPACT_KINDS)}[saved["kind"]]
+            model_class = CompactModel if kind in _COMPACT_KINDS else Model
+            model = model_class.from_state(saved["state"], kind, saved["labels"])
         provenance = Provenance.from_state(state["provenance"])
         stored = state["stored"] and StoredAnswers.from_state(state["stored"])
         return cls(model, provenance, tuple(state["declared"]), state["is_blank"], stored)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from fastcl._checks import checked_count
 from fastcl.data.notes import some_of
 
 WINDOWS, SAMPLES, MODEL = "windows", "samples", "model"  # the kinds of source
@@ -75,6 +76,17 @@ class Provenance:
             "Files learned": some_of(self.files, _MOST_FILES),
         }
         return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
+
+    def window_and_hop(self, window: int | None, hop: int | None) -> tuple[int, int]:
+        """Those that are given, or else the model's own. One length for all samples is a window."""
+        if window is None:
+            window = self.table.get(
+                "window", self.longest if self.longest == self.shortest else None
+            )
+        if window is None:
+            raise ValueError("the model has no window of its own, so pass one")
+        hop = self.table.get("hop", window) if hop is None else hop
+        return checked_count("window", window), checked_count("hop", hop)
 
     def with_sources(self, sources: Iterable[Source]) -> Self:
         return dataclasses.replace(self, sources=(*self.sources, *sources))

@@ -9,7 +9,7 @@ from fastcl._checks import checked_count, checked_non_negative
 from fastcl.estimators.inputs import Array, plain
 
 # All were chosen with bench/stream.py, on validation data.
-SMOOTHING, _EVIDENCE_PER_WINDOW, _DOUBT_PER_NOVELTY = 5, 2, 20
+SMOOTHING, _EVIDENCE_PER_WINDOW, DOUBT_PER_NOVELTY = 5, 2, 20.0
 
 
 class Answer(NamedTuple):
@@ -25,6 +25,13 @@ class _Belief(NamedTuple):
     novelties: list[float]  # of the latest windows, which overlap each other
 
 
+def rates_of(window: int, hop: int, smoothing: float) -> tuple[float, float]:
+    """The chance that a class goes on for a hop, and how much of a window's evidence is new."""
+    lasting = checked_non_negative("smoothing", smoothing or 0) * window
+    stays = math.exp(-hop / lasting) if lasting else 0.0
+    return stays, min(_EVIDENCE_PER_WINDOW * hop / window, 1.0)
+
+
 class Stream:
     """What a classifier's `stream` returns. It keeps less than one window of frames."""
 
@@ -32,9 +39,7 @@ class Stream:
         self, classifier: Any, window: int, hop: int, smoothing: float, width: int
     ) -> None:
         self.window, self.hop = checked_count("window", window), checked_count("hop", hop)
-        lasting = checked_non_negative("smoothing", smoothing or 0) * self.window
-        self._stays = math.exp(-self.hop / lasting) if lasting else 0.0
-        self._news = min(_EVIDENCE_PER_WINDOW * self.hop / self.window, 1)  # Windows overlap.
+        self._stays, self._news = rates_of(self.window, self.hop, smoothing)
         self._classifier, self._width, self._seen = classifier, width, 0
         self.reset()
 
@@ -101,7 +106,7 @@ class Stream:
             news = self._news
             if learned.has_scaled_novelty:
                 # A window across a change or a jolt is stranger than one that it overlaps.
-                news *= math.exp(-_DOUBT_PER_NOVELTY * (novelty - min(novelties)))
+                news *= math.exp(-DOUBT_PER_NOVELTY * (novelty - min(novelties)))
             prior = self._stays * belief.chances + (1 - self._stays) / len(labels)
             chances = prior * chances**news
             chances /= chances.sum()

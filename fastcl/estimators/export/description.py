@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastcl._stored.answers import StoredAnswers
+from fastcl.analytic.compact.features import CompactFeatures
 from fastcl.analytic.features import Features, SequenceFeatures, VectorFeatures
 from fastcl.analytic.model import Model
 from fastcl.analytic.predictor import Predictor
@@ -63,6 +64,8 @@ def _range_of(model: Model | GimModel) -> tuple[Any, Any]:
     if isinstance(model, GimModel):
         return model.scaling.centre, model.scaling.spread
     features: Any = model.features
+    if isinstance(features, CompactFeatures):
+        return features.origin, features.unit / features.scale
     if not isinstance(features, (SequenceFeatures, VectorFeatures)):
         return features.weights["scaling.centre"], features.weights["scaling.spread"]
     means, variances = model.sums[-1].overall()

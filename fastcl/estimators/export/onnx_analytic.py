@@ -9,14 +9,17 @@ from fastcl._onnx import pooling
 from fastcl._onnx.graph import FLOAT, Graph, Steps
 from fastcl._onnx.standardize import standardize
 from fastcl._stored import graphs as stored
+from fastcl.analytic.compact.features import CompactFeatures, CompactSequences, CompactVectors
 from fastcl.analytic.features import EmbeddingFeatures, Features, SequenceFeatures, VectorFeatures
 from fastcl.analytic.features import standardize as rows
+from fastcl.analytic.features.base import ranges_of
 from fastcl.analytic.features.levels import SPREADS, Levels
-from fastcl.analytic.features.shapes import Patterns
+from fastcl.analytic.features.shapes import Outline, Patterns
 from fastcl.analytic.features.vectors import NEGLIGIBLE
 from fastcl.analytic.novelty import FARTHEST, Novelty
 from fastcl.analytic.predictor import Predictor
 from fastcl.analytic.readout import BY_NOISE, BY_SHORTNESS, LEAST_BEST, SHORTFALL_NOISE, Readout
+from fastcl.estimators.export.onnx_compact import filtered
 
 
 class Parts(NamedTuple):
@@ -31,6 +34,11 @@ def features(g: Graph, steps: Steps | None, x: str, weights: Features) -> Parts:
         return _of_vectors(g, x, weights)
     if isinstance(weights, EmbeddingFeatures):
         return _of_embeddings(g, x, weights)
+    if isinstance(weights, CompactVectors):
+        return _picked(g, _of_vectors(g, x, weights.waves), weights)
+    if isinstance(weights, CompactSequences):
+        assert steps is not None
+        return _picked(g, _of_compact_sequences(g, steps, x, weights), weights)
     if isinstance(weights, SequenceFeatures):
         assert steps is not None
         return _of_sequences(g, steps, x, weights)
@@ -86,24 +94,54 @@ def _novelty(g: Graph, centred: str, scores: str, logits: str, novelty: Novelty)
 
 def _of_sequences(g: Graph, steps: Steps, x: str, weights: SequenceFeatures) -> Parts:
     apart, differences, together, summary, means = standardize(g, steps, x, weights.channels)
-    log_lengths, outline = g.Log(steps.counts), weights.outline
-    terms = pooling.outline(g, steps, together, len(outline.directions))
     bounded = [
         pooling.contest_columns(g, steps, apart, weights.contests),
         _patterns(g, steps, differences, weights.slopes),
         _patterns(g, steps, together, weights.patterns),
-        _waves(g, g.MatMul(terms, outline.directions.flatten(0, 1).float()), outline.heights),
-        _levels(g, summary, log_lengths, weights.levels),
+        _outline(g, steps, together, weights.outline),
+        _levels(g, steps, summary, weights.levels),
     ]
+    parts, widths = _plain(g, steps, summary, means, weights)
+    return Parts([g.Concat(*bounded, axis=1), *parts], [weights.width - sum(widths), *widths])
+
+
+def _of_compact_sequences(g: Graph, steps: Steps, x: str, weights: CompactSequences) -> Parts:
+    _, differences, together, summary, means = standardize(g, steps, x, weights.channels)
+    bounded = [
+        filtered(g, steps, differences, weights.slopes),
+        filtered(g, steps, together, weights.patterns),
+        _outline(g, steps, together, weights.outline),
+        _levels(g, steps, summary, weights.levels),
+    ]
+    parts, widths = _plain(g, steps, summary, means, weights)
+    return Parts([g.Concat(*bounded, axis=1), *parts], [sum(weights.widths), *widths])
+
+
+def _picked(g: Graph, every: Parts, weights: CompactFeatures) -> Parts:
+    """The picks of one part are adjacent, and the parts come in their order."""
+    picked = Parts([], [])
+    for part, span in zip(every.parts, ranges_of(*every.widths), strict=True):
+        if places := [pick - span.start for pick in weights.picks.tolist() if pick in span]:
+            picked.parts.append(g.Gather(part, places, axis=1))
+            picked.widths.append(len(places))
+    return picked
+
+
+def _plain(
+    g: Graph, steps: Steps, summary: str, means: str, weights: SequenceFeatures | CompactSequences
+) -> Parts:
     exact = min(weights.channels, weights.plain_width)
     logs = g.Slice(g.Flatten(summary), [exact], [weights.plain_width], [1])
     parts = [
-        g.Concat(*bounded, axis=1),
         g.Slice(means, [0], [exact], [1]),
-        g.Concat(logs, log_lengths, axis=1),
+        g.Concat(logs, g.Log(steps.counts), axis=1),
     ]
-    plain = weights.plain_width + 1
-    return Parts(parts, [weights.width - plain, exact, plain - exact])
+    return Parts(parts, [exact, weights.plain_width + 1 - exact])
+
+
+def _outline(g: Graph, steps: Steps, x: str, outline: Outline) -> str:
+    terms = pooling.outline(g, steps, x, len(outline.directions))
+    return _waves(g, g.MatMul(terms, outline.directions.flatten(0, 1).float()), outline.heights)
 
 
 def _patterns(g: Graph, steps: Steps, x: str, patterns: Patterns) -> str:
@@ -111,13 +149,15 @@ def _patterns(g: Graph, steps: Steps, x: str, patterns: Patterns) -> str:
     return g.Flatten(pooling.pool_convolutions(g, steps, x, patterns.filters, *spans))
 
 
-def _levels(g: Graph, summary: str, log_lengths: str, levels: Levels) -> str:
+def _levels(g: Graph, steps: Steps, summary: str, levels: Levels) -> str:
     means = g.Gather(summary, rows.RELATIVE_MEAN, axis=1)
     powers = g.Add(g.Gather(summary, rows.RELATIVE_POWER, axis=1), rows.SMALLEST)
     along = g.MatMul(means, levels.directions.float())
     direction = g.Div(along, g.Sqrt(g.MatMul(powers, levels.runs.float())))
     spreads = g.Flatten(g.Slice(summary, [SPREADS.start], [SPREADS.stop], [1]))
-    angles = g.affine(g.Concat(spreads, log_lengths, axis=1), levels.mixes.float(), direction)
+    angles = g.affine(
+        g.Concat(spreads, g.Log(steps.counts), axis=1), levels.mixes.float(), direction
+    )
     return _waves(g, angles, levels.heights)
 
 
