@@ -88,6 +88,8 @@ def try_plain_install(python: Path) -> None:
     answers = list(csv.DictReader(run(fastcl, "predict", "model.pt", "all.csv").splitlines()))
     if len(answers) != 32 or any(row["label"] != f"class {row['id'][0]}" for row in answers):
         sys.exit(f"plain install: predicted {answers}")
+    run(fastcl, "export", "model.pt", "firmware", "--c", "--columns", "32")
+    run("cc", "-std=c99", "-c", "firmware/model.c")
     print("plain install: learned two files, and labelled all 32 recordings rightly", flush=True)
 
 

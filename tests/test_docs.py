@@ -30,6 +30,13 @@ PUBLIC = [
 CLASSES = [own for own in PUBLIC if inspect.isclass(own) and not issubclass(own, Exception | dict)]
 
 
+DOWNLOADING = "media.md", "TextClassifier", "ImageClassifier"
+
+
+def case(value, name):
+    return pytest.param(value, id=name, marks=[pytest.mark.deep] if name in DOWNLOADING else [])
+
+
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
@@ -51,8 +58,7 @@ def test_readme_example_needs_its_strategy(method, capsys):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in sorted(ROOT.glob("docs/*.md")) if examples(page)],
-    ids=lambda p: p.name,
+    [case(page, page.name) for page in sorted(ROOT.glob("docs/*.md")) if examples(page)],
 )
 def test_manual_examples_run(page):
     namespace = {}
@@ -61,7 +67,7 @@ def test_manual_examples_run(page):
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize("cls", CLASSES)
+@pytest.mark.parametrize("cls", [case(cls, cls.__name__) for cls in CLASSES])
 def test_a_docstring_has_every_argument_and_an_example_that_runs(cls):
     named = re.findall(r"^ {4}([\w, ]+):", inspect.getdoc(cls), re.MULTILINE)
     if cls is not strategies.Draw:  # Users are given one, and never build it.
@@ -72,7 +78,9 @@ def test_a_docstring_has_every_argument_and_an_example_that_runs(cls):
     assert (failed, tried > 0) == (0, True)
 
 
-@pytest.mark.parametrize("command", ["learn", "evaluate", "predict", "export", "run", "report"])
+@pytest.mark.parametrize(
+    "command", ["learn", "evaluate", "predict", "export", "gather", "run", "report"]
+)
 def test_the_examples_in_a_commands_help_are_accepted(command, capsys, monkeypatch):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])

@@ -50,19 +50,19 @@ def test_a_printed_call_is_accepted(heading, name, arguments):
 
 
 def test_each_printed_flag_exists(capsys):
-    for command in ("learn", "evaluate", "predict", "export", "run", "report"):
+    for command in ("learn", "evaluate", "predict", "export", "gather", "run", "report"):
         with contextlib.suppress(SystemExit):
             cli.main([command, "--help"])
     pages = [
         (ROOT / f"docs/{name}.md").read_text()
-        for name in ("command-line", "classifiers", "data", "evaluating")
+        for name in ("command-line", "classifiers", "data", "evaluating", "microcontroller")
     ]
     shown, known = (
         {*re.findall(r"(?<![\w-])--[a-z][\w-]+", text)}
         for text in (" ".join(pages), capsys.readouterr().out)
     )
     assert len(shown) > 20
-    assert shown - known == set()
+    assert shown - known == {"--gc-sections"}  # the linker's
 
 
 def test_the_import_needs_only_torch_and_numpy():

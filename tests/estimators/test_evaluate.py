@@ -234,4 +234,4 @@ def test_help_needs_no_torch():
         "    with contextlib.suppress(SystemExit): cli.main([*command, '--help'])\n"
         "print({'torch', 'numpy'} & {*sys.modules})"
     )
-    assert (result.stdout.count("usage:"), result.stdout[-6:]) == (12, "set()\n")
+    assert (result.stdout.count("usage:"), result.stdout[-6:]) == (13, "set()\n")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from commands import run
-from device_cases import STEPS, assert_alike, compact, samples
+from device_cases import STEPS, assert_alike, compact, samples, whole
 from firmware import LEARN, LOAD, PREDICT, PREDICT_EXPORTED, PUSH, SAVE, UNLEARN, Firmware, each
 
 from fastcl.estimators import SequenceClassifier, load
