@@ -55,7 +55,8 @@ def in_integers(train, test):
 
 def forest(flash, train, y, test, truth, seed):
     """The accuracy of emlearn's own C code."""
-    import emlearn
+    with np.errstate():  # Its import makes every underflow an error.
+        import emlearn
 
     def grown(trees):
         leaves = flash // NODE_BYTES // trees
@@ -67,8 +68,11 @@ def forest(flash, train, y, test, truth, seed):
         used = best.feature_importances_.argsort()[-127:]
         train, test = train[:, used], test[:, used]
         best.fit(train, y)
+    converted = emlearn.convert(best, method="loadable")
+    code = converted.save(name="mytree", include_proba=True)
+    converted.save = lambda **_: f"#define EMTREES_MAX_CLASSES {len(best.classes_)}\n{code}"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # It builds there.
-        places = emlearn.convert(best, method="loadable").predict(test)
+        places = converted.predict(test)
     return np.mean(best.classes_[places] == truth)
 
 

@@ -62,9 +62,13 @@ class OnDevice(Storable):
         from fastcl.estimators.export.c_files import c_files
 
         with working_on_cpu():
-            files = c_files(self._device(spare_classes, window, hop), name)
-        Path(folder, "extras").mkdir(parents=True, exist_ok=True)
+            device = self._device(spare_classes, window, hop)
+            files = c_files(device, name)
+            fingerprint = c_state.fingerprint_of(device.model, device.labels)
+        # The next export replaces the first file, while devices with this one are still at work.
+        Path(folder, "extras", "history").mkdir(parents=True, exist_ok=True)
         self.save(Path(folder, "extras", f"{name}.pt"))
+        self.save(Path(folder, "extras", "history", f"{name}-{fingerprint:08x}.pt"))
         for path, text in files.items():
             Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
             write_text(Path(folder, path), text)

@@ -18,7 +18,7 @@ from fastcl.analytic.features.base import ranges_of
 from fastcl.analytic.sums import Sums
 
 MOST_COLUMNS = 1024
-# Chosen with bench/compact.py --validation.
+# Chosen on held-out training data, as bench/compact.py --validation scores it.
 _PENALTY, _PENALTY_PER_SAMPLE = 24.0, 0.005  # in units of a column's variance
 _THRIFT = 0.5  # A column that needs a new filter must gain this much more.
 _QUIET = 0.3

@@ -12,7 +12,7 @@ from fastcl.analytic.model import Model
 from fastcl.analytic.novelty import Novelty
 from fastcl.analytic.readout import Readout
 
-# Chosen with bench/compact.py --validation.
+# Chosen on held-out training data, as bench/compact.py --validation scores it.
 LIFT = 0.2  # as in `Head`
 SHARPNESS, BY_SEPARATION, BY_FULLNESS = 0.72, 0.6, -0.85  # a factor, and two powers
 REACH = 4.0  # in deviations, beyond the furthest class

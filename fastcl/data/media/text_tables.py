@@ -30,9 +30,9 @@ class TextTable(NamedTuple):
 
 
 def read_text_table(path: Path, options: TableOptions, needs_labels: bool) -> TextTable:
-    cells = cells_of(path, options)
+    cells, notes = cells_of(path, options)
     columns = _by_name(cells, options)
-    text, notes = _text_column(columns, options), []
+    text = _text_column(columns, options)
     label = _named("label", columns, options)
     if label is None and needs_labels:
         label = _only_category([c for c in columns.values() if c is not text], cells.header)
@@ -58,10 +58,12 @@ def read_text_table(path: Path, options: TableOptions, needs_labels: bool) -> Te
 
 def holds_texts(path: Path, options: TableOptions) -> bool:
     """Whether a column is called `text`, or has prose. Prose beside measurements is refused."""
-    columns = _by_name(cells_of(path, options, sampled=True), options)
+    cells, _ = cells_of(path, options, sampled=True)
+    columns = _by_name(cells, options)
     if "text" in columns:
         return not columns["text"].is_numeric
-    others = [c for c in columns.values() if c is not _named("label", columns, options)]
+    label = _named("label", columns, options)
+    others = [column for column in columns.values() if column is not label]
     prose = [column for column in others if _is_prose(column)]
     numbers = [c for c in others if c.is_numeric and not _ID.fullmatch(c.name)]
     if prose and numbers:

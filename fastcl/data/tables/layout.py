@@ -39,7 +39,7 @@ class Layout:
 
     def __init__(self, head: list[str], names: Collection[str]) -> None:
         """`names` are those that a header is likely to have, in lower case."""
-        self.delimiter = _delimiter_of(head)
+        self.delimiter = delimiter_of(head)
         rows = _filled_rows(head, self.delimiter)
         if not rows:
             raise NoTable("is empty")
@@ -114,7 +114,7 @@ def _has_number(cells: list[str]) -> bool:
     return any(map(NUMBER.fullmatch, cells))
 
 
-def _delimiter_of(lines: list[str]) -> str:
+def delimiter_of(lines: list[str]) -> str:
     """The one under which most rows are equally wide. Failing all others, it is white space."""
 
     def agreement(delimiter: str) -> float:

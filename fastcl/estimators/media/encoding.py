@@ -1,6 +1,7 @@
 """The calls of a classifier that stands behind a pretrained encoder."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -123,9 +124,10 @@ class EncodingClassifier(Classifier):
         return super()._facts() | {"Channels": None, "Encoder": described(self.encoder_)}
 
     def _front_end(self) -> Network:
-        on_cpu = self.__copy__().set_params(device="cpu")
         encoder = self._encoder(self.encoder_)
-        return (encoder if encoder.device == CPU else on_cpu._encoder(self.encoder_)).exported()
+        if encoder.device != CPU:
+            encoder = copy.copy(self).set_params(device="cpu")._encoder(self.encoder_)
+        return encoder.exported()
 
     def _state(self) -> dict[str, Any]:
         state = super()._state()

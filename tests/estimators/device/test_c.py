@@ -212,6 +212,27 @@ def test_a_bad_name_or_an_unknown_window_is_refused():
     assert not Path("c").exists()
 
 
+def test_a_later_export_does_not_strand_the_devices_of_an_earlier_one():
+    device = Firmware(compact("vectors"), "c")
+    device([SAVING])
+    fingerprint = re.search(r"FINGERPRINT 0x(\w{8})", Path("c/model.c").read_text())[1]
+    compact("vectors", seed=1).export_c("c")
+    earlier = load(f"c/extras/history/model-{fingerprint}.pt")
+    assert_alike(earlier.from_device(device.state), earlier, samples("vectors", 9)[0])
+
+
+@pytest.mark.parametrize("kind", ["sequences", "vectors"])
+def test_a_stored_state_comes_home_and_goes_on_a_device_again(kind):
+    stored, X = Path(__file__).parents[2] / "stored/device-state-1", samples(kind, 4, seed=2)[0]
+    small, state = load(stored / f"{kind}.pt"), (stored / f"{kind}.bin").read_bytes()
+    expected = np.loadtxt(stored / f"{kind}.txt")
+    np.testing.assert_allclose(np.c_[small.from_device(state, [3]).answers(X)], expected, atol=1e-3)
+    device = Firmware(small, "c", spare_classes=1)
+    Path("c/state.bin").write_bytes(state)
+    answers = device([LOADING, *each(PREDICT, X)])[1:]
+    np.testing.assert_allclose(answers["probabilities"], expected[:, :-1], atol=1e-3)
+
+
 def test_a_fleet_is_gathered_at_home(capsys):
     old, (X, y) = samples("sequences", 60), samples("sequences", 40, classes=4, seed=1)
     np.savez("old.npz", x=old[0], y=old[1])

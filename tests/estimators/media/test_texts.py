@@ -70,6 +70,19 @@ def test_any_texts_come_back(texts, delimiter):
     assert read("any.csv")[0] == [text.strip() for text in texts]
 
 
+@pytest.mark.parametrize("title", ["Tickets\n\n", "Tickets;;\nMade by;Ann;\n", "sep=;\n"])
+def test_titles_may_stand_above_the_header(title):
+    Path("t.csv").write_text(title + "id;body;label\n1;a, b;x\n2;c d;y\n3;e f;x\n")
+    assert medium_of([Path("t.csv")], TableOptions()) == "text"
+    assert read("t.csv")[:2] == (["a, b", "c d", "e f"], [*"xyx"])
+
+
+def test_names_serve_only_a_file_with_no_header():
+    for content in "my card,a\n", "Label,Text\na,my card\n":
+        Path("t.csv").write_text(content)
+        assert read("t.csv", names=["text", "label"])[:2] == (["my card"], ["a"])
+
+
 def test_tabs_need_no_quoting_and_a_cell_may_be_long():
     Path("t.tsv").write_text(f'label\ttext\na\t"Help" me\nb\t5" screen\nb\t{10**6 * "x"}\n')
     assert read("t.tsv")[0] == ['"Help" me', '5" screen', 10**6 * "x"]

@@ -44,14 +44,14 @@ void teach() {
   due = micros();
 }
 
-void listen() {
+void label() {
   float frame[MODEL_CHANNELS];
   nextFrame(frame);
-  const int label = model_stream_push(&stream, &state, frame, NULL, NULL);
-  if (label == MODEL_UNKNOWN) {
+  const int found = model_stream_push(&stream, &state, frame, NULL, NULL);
+  if (found == MODEL_UNKNOWN) {
     Serial.println("Unknown");
-  } else if (label >= 0) {
-    Serial.println(label < MODEL_NAMED_CLASSES ? model_class_names[label] : "The new gesture");
+  } else if (found >= 0) {
+    Serial.println(found < MODEL_NAMED_CLASSES ? model_class_names[found] : "The new gesture");
   }
 }
 
@@ -68,6 +68,6 @@ void loop() {
   if (digitalRead(BUTTON) == LOW) {
     teach();
   } else {
-    listen();
+    label();
   }
 }
