@@ -25,7 +25,7 @@ from fastcl.data.any_file import read_recordings, read_test_split
 from fastcl.data.recordings import TableOptions
 from fastcl.estimators import FeatureClassifier, SequenceClassifier
 
-COLUMNS, TREES = (64, 128, 256), (8, 16, 32)
+COLUMNS, TREES = (64, 128, 256), (8, 32, 128)
 NODE_BYTES = 8  # of an EmlTreesNode
 
 

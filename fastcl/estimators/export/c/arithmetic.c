@@ -74,8 +74,8 @@ static float value_at(const float* window, int step, int channel) {
   return window[step * MODEL_CHANNELS + ORDER[channel]];
 }
 
-#if MODEL_IS_SEQUENCE /* ---------------------------------------------- The columns of a sequence \
-                       */
+#if MODEL_IS_SEQUENCE
+/* ----- The columns of a sequence ----- */
 
 /* The rows of the summary. Deviations, roughness and sizes are logarithms. */
 enum { MEAN, DEVIATION, ROUGHNESS, EXTREMES = 5, SIZES = 7, LOG_LENGTH = 10 };
@@ -290,8 +290,8 @@ static void columns_from_origin(const float* window, float* z) {
   }
 }
 
-#else /* ---------------------------------------------------------------- The columns of a vector \
-       */
+#else
+/* ----- The columns of a vector ----- */
 
 /* A wave's numbers are followed by its weights on their logarithms, and on their signs. */
 static float angle_of_numbers(const float* unit, const uint16_t* wave) {
@@ -338,7 +338,7 @@ static int columns_of(const float* window, float* z) {
   return are_within(z, MODEL_COLUMNS, WILDEST_COLUMN) ? MODEL_OK : MODEL_BAD_WINDOW;
 }
 
-/* ------------------------------------------------------------------------------------ Answering */
+/* ----- Answering ----- */
 
 /* FNV-1a, from a start that only this model has. */
 static uint32_t checksum_of(const model_state* state) {
@@ -408,7 +408,7 @@ int model_predict(const model_state* state, const float* window, float* probabil
   return strangeness > MAX_NOVELTY ? MODEL_UNKNOWN : label;
 }
 
-/* ----------------------------------------------------------------------------------- The factor
+/* ----- The factor -----
  *
  * It is lower triangular, in blocks along its diagonal. Each block's rows lie one after another.
  */
@@ -497,7 +497,7 @@ static int may_hold(const model_sums* s, const float* v) {
   return 1;
 }
 
-/* ------------------------------------------------------------------------------------- Learning */
+/* ----- Learning ----- */
 
 static float weight_of(const model_sums* s, int k) { return s->exported[k] + (float)s->added[k]; }
 
@@ -655,7 +655,7 @@ int model_unlearn(model_state* state, const float* window, int label) {
   return MODEL_OK;
 }
 
-/* ---------------------------------------------------------------------------------- Live frames */
+/* ----- Live frames ----- */
 
 void model_stream_init(model_stream* stream) {
   stream->next = 0;
