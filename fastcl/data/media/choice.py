@@ -53,10 +53,17 @@ def _has_texts(path: Path, options: TableOptions) -> bool:
     try:
         if path.suffix.lower() == ".txt":
             text = read_text(path, options.encoding)[:_SAMPLED_CHARACTERS]
-            if not has_header(text, options):
-                return sum(map(str.isalpha, text)) > 2 * sum(map(str.isdigit, text))
+            if not (options.names or has_header(text, options)):
+                return _is_prose(text)
         return holds_texts(path, options)
     except TextsAndNumbers as error:
         raise DataError(f"{path}: {error}") from None
     except (DataError, OSError):  # The reader of numbers knows more layouts, and names the fault.
         return False
+
+
+def _is_prose(text: str) -> bool:
+    """A log may be mostly words too, but it has a number on each line below its header."""
+    rows = [line for line in text.splitlines()[1:] if line.strip()]
+    is_log = len(rows) > 1 and all(any(map(str.isdigit, row)) for row in rows[:-1])
+    return not is_log and sum(map(str.isalpha, text)) > 2 * sum(map(str.isdigit, text))

@@ -54,7 +54,7 @@ def _of_texts(path: Path, options: TableOptions, needs_labels: bool) -> Recordin
 
     with reading(path):
         text = read_text(path, options.encoding) if path.suffix.lower() == ".txt" else None
-        if text is None or has_header(text, options):
+        if text is None or "names" in options.required or has_header(text, options):
             data = _of_table(path, options, needs_labels)
         else:
             data = _of_strings([text.strip()], [options.default_label])

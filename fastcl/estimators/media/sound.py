@@ -4,6 +4,7 @@ import os
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastcl._checks import checked_count, checked_positive
@@ -38,7 +39,6 @@ class SoundClassifier(Classifier):
         verbose: Whether to show a progress bar.
 
     Example:
-        >>> import numpy as np
         >>> t = np.arange(8000) / 16000
         >>> rising, falling = np.sin(6000 * t**2), np.sin(6000 * (0.5 - t) ** 2)
         >>> clf = SoundClassifier(random_state=0).partial_fit([rising], ["up"])
@@ -162,7 +162,7 @@ class SoundClassifier(Classifier):
 class _SoundStream(Stream):
     def _checked(self, frames: Any) -> Array:
         with reading("a part of the stream"):
-            return sounds.mono(plain(frames))[:, None]
+            return sounds.mono(np.atleast_1d(plain(frames)))[:, None]
 
     def _as_input(self, window: Array) -> Array:
         return window.T

@@ -123,7 +123,7 @@ def test_windows_in_seconds_cut_long_recordings(capsys):
 def test_a_stream_answers_as_the_file_does_however_it_is_cut(capsys):
     expected = column(run(capsys, "predict m.pt day.wav").out, "probability")
     samples = soundfile.read("day.wav", dtype="int16")[0]
-    for parts in [samples], np.array_split(np.c_[samples, samples], 77):
+    for parts in [samples], [samples[0], samples[1:]], np.array_split(np.c_[samples, samples], 77):
         stream = load("m.pt").stream(smoothing=0)
         answers = [*itertools.chain(*map(stream.push, parts))]
         assert [answer.start for answer in answers] == [*range(0, 24001, 4000)]

@@ -128,6 +128,11 @@ def test_a_remark_or_a_date_does_not_make_a_log_a_table_of_texts():
     assert medium_of([Path("t.csv")], TableOptions()) is None
 
 
+def test_a_wordy_log_is_no_text():
+    Path("log.txt").write_text("level,state\n" + 9 * "1,standing very still\n")
+    assert medium_of([Path("log.txt")], TableOptions()) is None
+
+
 def test_the_usual_export_needs_no_flag_and_the_model_keeps_its_columns(encoders, capsys):
     write(ticket_id=range(26), body=[*X, "", "loan"], category=[*Y, "cards", ""])
     err = run(capsys, f"learn m.pt t.csv --encoder {encoders['text']}").err
