@@ -31,6 +31,8 @@ def compacted(model: Any, count: int) -> CompactModel:
             "only an analytic classifier of sequences or vectors can be made compact, and only "
             "once. One that an earlier release began must be learned anew"
         )
+    if len(model.labels) < 2:
+        raise ValueError("columns are chosen by how they tell classes apart, so teach it two first")
     costs = costs_of(whole)
     if count > (most := min(len(costs.sources), MOST_COLUMNS)):
         raise ValueError(f"columns must be at most {most:,}, got {count:,}")

@@ -53,9 +53,9 @@ def found(name: str, commit: str | None) -> Found:
 class _LateBar(tqdm):  # type: ignore[misc]
     """What is in the cache already shows no bar."""
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": QUIET_SECONDS})
+
     def display(self, *args: Any, **options: Any) -> None:
         if self.format_dict["elapsed"] > QUIET_SECONDS:
             super().display(*args, **options)
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": QUIET_SECONDS})

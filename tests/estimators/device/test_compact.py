@@ -100,6 +100,7 @@ def test_what_cannot_be_compact_is_refused(caplog):
         (lambda: classifier.compact(0), "at least 1"),
         (lambda: classifier.compact(5000), "at most"),
         (lambda: classifier.compact(8).compact(4), "only once"),
+        (copy.copy(classifier).forget([1, 2]).compact, "teach it two"),
         (gim.compact, "only an analytic"),
         (lambda: classifier.export_c("c"), "call compact first"),
     ]:
