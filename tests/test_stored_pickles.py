@@ -50,7 +50,7 @@ def assert_close(actual, expected):
 )
 def test_a_classifier_answers_as_it_did_and_learns_on(release, name, tmp_path):
     classifier, (probabilities, novelty) = opened(release, name)
-    x = PROBE.double().numpy() if hasattr(classifier, "method") else PROBE[:, 0].double().numpy()
+    x = (PROBE[:, 0] if classifier.method == "features" else PROBE).double().numpy()
     classifier.save(tmp_path / "model.pt")
     for each in classifier, load(tmp_path / "model.pt"), pickle.loads(pickle.dumps(classifier)):
         assert_close(each.novelty(x), novelty)

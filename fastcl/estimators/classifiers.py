@@ -104,7 +104,7 @@ class SequenceClassifier(Classifier):
             smoothing: How many windows' lengths a class usually lasts. 0 turns smoothing off.
         """
         window, hop = self.provenance_.window_and_hop(window, hop)
-        return Stream(self, window, hop, smoothing, self.n_features_in_)
+        return Stream(self, window, hop, smoothing)
 
     def tasks(self, X: Any) -> Array:
         """For a GIM: the call, counted from 0, whose expert the gate picks for each sample."""

@@ -35,12 +35,10 @@ def rates_of(window: int, hop: int, smoothing: float) -> tuple[float, float]:
 class Stream:
     """What a classifier's `stream` returns. It keeps less than one window of frames."""
 
-    def __init__(
-        self, classifier: Any, window: int, hop: int, smoothing: float, width: int
-    ) -> None:
+    def __init__(self, classifier: Any, window: int, hop: int, smoothing: float) -> None:
         self.window, self.hop = checked_count("window", window), checked_count("hop", hop)
         self._stays, self._news = rates_of(self.window, self.hop, smoothing)
-        self._classifier, self._width, self._seen = classifier, width, 0
+        self._classifier, self._seen = classifier, 0
         self.reset()
 
     @property
@@ -65,6 +63,10 @@ class Stream:
         self._frames = frames[start - first :].copy()
         self._start, self._seen, self._belief = start, seen, belief
         return answers
+
+    @property
+    def _width(self) -> int:
+        return self._classifier.n_features_in_
 
     def _checked(self, frames: Any) -> Array:
         classifier, width = self._classifier, self._width

@@ -80,7 +80,7 @@ class SoundClassifier(Classifier):
         hop = record.table.get("hop", window) if hop is None else hop
         seconds = checked_positive("window", window), checked_positive("hop", hop)
         size, stride = sounds.steps_of(*seconds, cepstrum.rate)
-        return _SoundStream(self, size * cepstrum.step, stride * cepstrum.step, smoothing, width=1)
+        return _SoundStream(self, size * cepstrum.step, stride * cepstrum.step, smoothing)
 
     def usual_ranges(self) -> None:
         """A sound has no channels to measure."""
@@ -160,6 +160,8 @@ class SoundClassifier(Classifier):
 
 
 class _SoundStream(Stream):
+    _width = 1
+
     def _checked(self, frames: Any) -> Array:
         with reading("a part of the stream"):
             return sounds.mono(np.atleast_1d(plain(frames)))[:, None]
