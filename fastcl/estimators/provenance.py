@@ -7,10 +7,8 @@ from typing import Any, Self
 from torch import Tensor
 
 from fastcl._checks import checked_count
-from fastcl.data.notes import some_of
 
 WINDOWS, SAMPLES, MODEL = "windows", "samples", "model"  # the kinds of source
-_MOST_FILES = 50  # that a summary names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +71,7 @@ class Provenance:
         facts = {
             "Tables": " ".join(flags),
             "Time from frame to frame": period and f"{period[0]:.4g} {period[1]}",
-            "Files learned": some_of(self.files, _MOST_FILES),
+            "Files learned": ", ".join(self.files),
         }
         return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
 

@@ -108,6 +108,13 @@ def test_the_commands_need_no_flag_for_a_folder(medium, encoders, capsys):
     assert_alike(load("all.pt"), clone(load("all.pt")).fit(X[1:16], y[1:16]), test[0])
 
 
+def test_inspect_lists_every_file_that_can_be_taken_back(capsys):
+    paths = write_folder("many", "sound", *samples("sound", count=20))
+    run(capsys, "learn m.pt many")
+    out = run(capsys, "inspect m.pt").out
+    assert all(f"{path.parent.name}/{path.name}" in out for path in paths)
+
+
 def test_the_page_shows_what_is_wrongly_labelled_first(medium, encoders, capsys):
     X, y = samples(medium, count=12)
     y[0] = "trips"
