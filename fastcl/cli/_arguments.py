@@ -74,9 +74,17 @@ TABLE_FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "Cut each recording into windows of N rows, or each sound into N seconds.",
     },
-    "hop": {"type": _span, "metavar": "N", "help": "Start one every N. Default: its length."},
+    "hop": {
+        "type": _span,
+        "metavar": "N",
+        "help": "Start a window every N rows or seconds. Default: the window's length.",
+    },
     "sheet": {"metavar": "NAME", "help": "The sheet of a workbook that has several tables."},
-    "decimal": {"choices": (".", ","), "help": "The decimal mark, where the file leaves doubt."},
+    "decimal": {
+        "choices": (".", ","),
+        "metavar": "MARK",
+        "help": "The decimal mark, a point or a comma, where the file leaves doubt.",
+    },
     "encoding": {"type": _encoding, "metavar": "NAME", "help": "A code page, such as shift-jis."},
 }
 _FILES = (
@@ -85,7 +93,9 @@ _FILES = (
 
 
 def _add_tables(parser: argparse.ArgumentParser, **changes: dict[str, Any]) -> None:
-    group = parser.add_argument_group("tables", "A model remembers all but the last four.")
+    group = parser.add_argument_group(
+        "tables", "A model remembers these, apart from the last four."
+    )
     for name, arguments in TABLE_FLAGS.items():
         group.add_argument(f"--{name}", **arguments | changes.get(name, {}))
     text = "The class of files that have no label, and lie in no class's folder."
@@ -95,11 +105,12 @@ def _add_tables(parser: argparse.ArgumentParser, **changes: dict[str, Any]) -> N
 def _add_new_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a new model").add_argument
     methods = *CLASSIFIER_METHODS, "features", *MEDIA
-    add("--method", choices=methods, help="Default: analytic for numbers, or what the files hold.")
-    add("--rate", type=_count, metavar="HZ", help="That sounds are brought to. Default: 16000.")
+    text = "The kind of classifier. Default: analytic for numbers, or else what the files hold."
+    add("--method", choices=methods, help=text)
+    add("--rate", type=_count, metavar="HZ", help="Resample sounds to this rate. Default: 16000.")
     add("--gate", choices=GATES, help="A GIM's gate. Default: analytic.")
-    add("--seed", type=int, metavar="N", help="Default: 0.")
-    add("--like", type=Path, metavar="MODEL", help="Take its features, so that the two can merge.")
+    add("--seed", type=int, metavar="N", help="The seed of the random features. Default: 0.")
+    add("--like", type=Path, metavar="MODEL", help="Take that model's features, to merge later.")
 
 
 def _add_encoder(parser: argparse.ArgumentParser, *, with_device: bool = True) -> None:
@@ -149,11 +160,11 @@ def evaluate(parser: argparse.ArgumentParser) -> None:
         "--columns",
         type=_counts,
         metavar="N[,N...]",
-        help="Also score compact models, for a device.",
+        help="Also score compact models with so many columns, for a microcontroller.",
     )
     add("--model", type=Path, help="Score this model, and do not cross-validate.")
     add("--report", type=Path, metavar="PAGE.html", help="Draw the results in one page.")
-    add("--json", dest="as_json", action="store_true", help="Print them as one JSON object.")
+    add("--json", dest="as_json", action="store_true", help="Print the results as one JSON object.")
     _add_new_model(parser)
     _add_encoder(parser)
     text = "Cut each recording into windows of N rows, or of N seconds. Several are compared."
@@ -192,7 +203,7 @@ def predict(parser: argparse.ArgumentParser) -> None:
 def unlearn(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="The model's file, which is updated in place.")
-    add("files", type=Path, nargs="+", help="What it has learned, or merged models (.pt).")
+    add("files", type=Path, nargs="+", help="Files that it learned, or models that it merged.")
     _add_encoder(parser)
     _add_tables(parser)
 
@@ -211,14 +222,19 @@ def export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("out", type=Path, help="The .onnx file to write or to replace, or with --c a folder.")
     add("--columns", type=_count, metavar="N", help="First make it compact, with so many columns.")
+    add("--test", type=Path, metavar="PATH", help="Print each class's recall, as it is exported.")
+    text = "Give the export a limit on novelty that refuses this share of the test data."
+    add("--false-refusals", type=float, metavar="RATE", help=text)
     _add_encoder(parser, with_device=False)
 
     add = parser.add_argument_group("for a microcontroller").add_argument
     add("--c", dest="as_c", action="store_true", help="Write a compact model as C99.")
     add("--name", help="The start of every name in the code. Default: model.")
-    add("--spare-classes", type=int, metavar="N", help="That the device can add. Default: 4.")
-    add("--window", type=_count, metavar="N", help="Its frames. Default: the model's own.")
-    add("--hop", type=_count, metavar="N", help="From answer to answer. Default: the model's own.")
+    add("--spare-classes", type=int, metavar="N", help="The classes that it can add. Default: 4.")
+    text = "The frames in a window. Default: the model's own."
+    add("--window", type=_count, metavar="N", help=text)
+    text = "The frames from one live answer to the next. Default: the model's own."
+    add("--hop", type=_count, metavar="N", help=text)
 
 
 def gather(parser: argparse.ArgumentParser) -> None:

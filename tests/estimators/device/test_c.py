@@ -233,6 +233,23 @@ def test_a_stored_state_comes_home_and_goes_on_a_device_again(kind):
     np.testing.assert_allclose(answers["probabilities"], expected[:, :-1], atol=1e-3)
 
 
+def test_an_export_is_tested_and_given_its_limit_on_novelty(capsys, caplog):
+    old, (X, y) = samples("sequences", 60), samples("sequences", 40, seed=1)
+    np.savez("old.npz", x=old[0], y=old[1])
+    np.savez("check.npz", x=X, y=y)
+    run(capsys, "learn model.pt old.npz --max-novelty 0.99")
+    saved = Path("model.pt").read_bytes()
+
+    export = "export model.pt shipped --c --columns 64 --false-refusals 0.1"
+    assert "pass --test" in run(capsys, export, 1).err
+    assert not Path("shipped").exists()
+
+    assert "Recall on the test data" in run(capsys, f"{export} --test check.npz").out
+    expected = load("model.pt").set_params(max_novelty=None).compact(64).set_max_novelty(X, 0.1)
+    assert load("shipped/extras/model.pt").max_novelty == pytest.approx(expected.max_novelty)
+    assert (Path("model.pt").read_bytes(), caplog.text) == (saved, "")
+
+
 def test_a_fleet_is_gathered_at_home(capsys):
     old, (X, y) = samples("sequences", 60), samples("sequences", 40, classes=4, seed=1)
     np.savez("old.npz", x=old[0], y=old[1])
