@@ -18,7 +18,8 @@ try:
     from transformers.trainer_utils import has_length
 except ImportError as error:
     raise ImportError(
-        "fastcl.huggingface needs transformers and accelerate: pip install 'fastcl[huggingface]'"
+        "fastcl.huggingface needs transformers and accelerate; in fastcl's source folder: "
+        "pip install '.[huggingface]'"
     ) from error
 
 from fastcl._devices import Count
@@ -31,10 +32,12 @@ from fastcl._trainer.saving import SavingTrainer, Source
 from fastcl._trainer.subclasses import LentLoss, as_trained_on, prepared_once
 from fastcl.strategies import Naive, Strategy
 
+__all__ = ["ContinualTrainer"]
+
 _NOTHING_TO_PROTECT = (
     "%s has seen no earlier task, so this one is plain training. To protect what a pretrained "
     "model knows, use GeneratedReplay, or make a little general data the first task: see "
-    '"Protecting a pretrained model" in docs/huggingface.md'
+    "docs/guide/language-model.md"
 )
 _log = logging.getLogger(__name__)
 _told: weakref.WeakSet[Strategy] = weakref.WeakSet()
@@ -111,6 +114,13 @@ class ContinualTrainer(SavingTrainer):
         return bool(self.compute_loss_func or getattr(self, "loss_is_scaled_for_ga", False))
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Trains one task as `Trainer.train` does, and then ends it.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, which restores the strategy too. True
+                picks the one that the latest run wrote last.
+            arguments, options: The others of `Trainer.train`.
+        """
         self._check_supported()
         self._penalties, self._steps = 0, 0
         self._lent_loss = LentLoss(self, self.strategy.bound_model)

@@ -23,6 +23,8 @@ from fastcl._model.wrappers import check_supported, distributed_wrapper
 from fastcl.strategies import Strategy
 from fastcl.strategies._stepping import searches
 
+__all__ = ["StrategyCallback"]
+
 _FOLDER = "fastcl"  # within a sharded checkpoint
 
 

@@ -27,46 +27,92 @@ from fastcl._model.sharding import sharding_of
 from fastcl._ranks import ALONE, Ranks, process_count
 from fastcl._tally import HIGHER_IS_BETTER, Metric, Tally
 
+__all__ = [
+    "AccuracyMatrix",
+    "evaluate",
+    "final_accuracy",
+    "forgetting",
+    "forward_transfer",
+    "last_row_backward_transfer",
+    "positive_backward_transfer",
+    "remembering",
+    "summary",
+    "triangle_accuracy",
+    "triangle_backward_transfer",
+]
+
 Matrix = Any  # Nested lists, an array or a tensor.
 Target = Callable[[Batch], Tensor]
 
 
 def final_accuracy(R: Matrix) -> float | None:
-    """The mean of the last row: GEM's ACC."""
+    """The mean of the last row, which GEM's paper calls ACC.
+
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+    """
     return _mean(_square(R)[-1])
 
 
 def triangle_accuracy(R: Matrix) -> float | None:
-    """The mean over i >= j: the Accuracy of the embedding-regularization paper."""
+    """The mean of `R[i][j]` over i >= j.
+
+    The embedding-regularization paper calls it Accuracy, and its i > j is a misprint.
+
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+    """
     return _mean(value for i, row in enumerate(_square(R)) for value in row[: i + 1])
 
 
 def last_row_backward_transfer(R: Matrix) -> float | None:
-    """The mean of `R[-1][j] - R[j][j]` over earlier tasks: GEM's BWT."""
+    """The mean of `R[-1][j] - R[j][j]` over earlier tasks, which GEM's paper calls BWT.
+
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+    """
     R = _square(R)
     return _mean(R[-1][j] - R[j][j] for j in range(len(R) - 1))
 
 
 def triangle_backward_transfer(R: Matrix) -> float | None:
-    """The mean of `R[i][j] - R[j][j]` over i > j."""
+    """The mean of `R[i][j] - R[j][j]` over i > j.
+
+    The embedding-regularization paper calls it backward transfer.
+
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+    """
     R = _square(R)
     return _mean(R[i][j] - R[j][j] for i in range(len(R)) for j in range(i))
 
 
 def remembering(R: Matrix) -> float | None:
-    """1 minus any loss in `triangle_backward_transfer`."""
+    """`1 + min(0, triangle_backward_transfer)`, which is 1 if nothing was lost.
+
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+    """
     transfer = triangle_backward_transfer(R)
     return None if transfer is None else 1 + min(0.0, transfer)
 
 
 def positive_backward_transfer(R: Matrix) -> float | None:
-    """Any gain in `triangle_backward_transfer`."""
+    """`max(0, triangle_backward_transfer)`, which is what later tasks added to earlier ones.
+
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+    """
     transfer = triangle_backward_transfer(R)
     return None if transfer is None else max(0.0, transfer)
 
 
 def forgetting(R: Matrix) -> float | None:
-    """For each earlier task, its best accuracy from its own row on, minus its last; the mean."""
+    """The mean, over earlier tasks, of the best accuracy once trained minus the last accuracy.
+
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+    """
     *earlier, last = _square(R)
     columns = [[row[j] for row in earlier[j:]] for j in range(len(earlier))]
     if any(math.isnan(value) for column in columns for value in column):
@@ -75,9 +121,11 @@ def forgetting(R: Matrix) -> float | None:
 
 
 def forward_transfer(R: Matrix, untrained: Any) -> float | None:
-    """The mean of `R[j-1][j] - untrained[j]` over later tasks: GEM's FWT.
+    """The mean of `R[j-1][j] - untrained[j]` over later tasks, which GEM's paper calls FWT.
 
-    `untrained` is the accuracy before any training: one number, or one per task.
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+        untrained: The accuracy before any training, as one number or one for each task.
     """
     R = _square(R)
     untrained = _plain(untrained)
@@ -90,10 +138,14 @@ def forward_transfer(R: Matrix, untrained: Any) -> float | None:
 def summary(
     R: Matrix, untrained: Any = None, *, higher_is_better: bool = True
 ) -> dict[str, float | None]:
-    """Every measure, by its function's name.
+    """Gives every measure, by its function's name.
 
-    For a matrix of errors, pass `higher_is_better=False`. The two means are then errors, a transfer
-    is still positive for a gain and `forgetting` for a loss, and `remembering` has no meaning.
+    Args:
+        R: The accuracy matrix, as nested lists, an array or a tensor.
+        untrained: The accuracy before any training, for `forward_transfer`.
+        higher_is_better: Pass False for a matrix of errors. The two means are then errors, a
+            transfer is still positive for a gain and `forgetting` for a loss, and `remembering` is
+            None.
     """
     values = {measure.__name__: measure(R) for measure in (final_accuracy, triangle_accuracy)}
     if not higher_is_better:
@@ -122,9 +174,14 @@ def evaluate(
     batch_format: BatchFormat | None = None,
     process_group: Any = None,
 ) -> float:
-    """The mean of a metric, in eval mode. The model and the random state stay as they were.
+    """Gives the mean of a metric, in eval mode. The model and the random state stay as they were.
+
+    For `"accuracy"`, classes are in dimension 1 or the last, and a NaN is never right.
+    `"binary_accuracy"` asks whether each logit has the sign of its target.
 
     Args:
+        model: Any module.
+        loader: The batches to score.
         forward: `forward(model, batch)` gives logits, labels or predictions. By default a batch is
             `(*inputs, target)`, and this is `model(*inputs)`; or a mapping, and `model(**batch)`.
         target: `target(batch)` gives the targets; by default the batch's last item, or a
@@ -192,6 +249,10 @@ class AccuracyMatrix:
         forward, target, metric, ignore_index, batch_format, process_group: As for `evaluate`.
         higher_is_better: Needed if the metric is a function.
 
+    Attributes:
+        rows: The matrix R so far, with a row for each call of `record`.
+        untrained: What `record_untrained` found, or None.
+
     Example:
         >>> loaders = [[(torch.eye(2), torch.tensor(labels))] for labels in ([0, 1], [0, 0])]
         >>> AccuracyMatrix(loaders).record(nn.Identity())
@@ -232,18 +293,27 @@ class AccuracyMatrix:
         )
 
     def record_untrained(self, model: nn.Module) -> None:
-        """Scores the model before any training, for `forward_transfer`."""
+        """Scores the model before any training, for `forward_transfer`.
+
+        Args:
+            model: The untrained model.
+        """
         self.untrained = self._row(model, len(self.loaders))
 
     def record(self, model: nn.Module, *, future: bool = True) -> list[float | None]:
-        """Adds and returns a row. Pass `future=False` if later tasks have no outputs yet."""
+        """Scores the model on each task, and adds and returns that row.
+
+        Args:
+            model: The model, as its latest task has left it.
+            future: Whether to score the later tasks too. Pass False if they have no outputs yet.
+        """
         if len(self.rows) == len(self.loaders):
             raise RuntimeError(f"all {len(self.loaders)} tasks have their row already")
         self.rows.append(self._row(model, len(self.loaders) if future else len(self.rows) + 1))
         return self.rows[-1]
 
     def summary(self) -> dict[str, float | None]:
-        """Every measure, over the tasks trained so far."""
+        """Gives every measure, over the tasks trained so far."""
         return summary(self.rows, self.untrained, higher_is_better=self.higher_is_better)
 
     def _row(self, model: nn.Module, count: int) -> list[float | None]:

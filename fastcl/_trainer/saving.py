@@ -30,7 +30,11 @@ class SavingTrainer(Trainer):
         self._is_training = False
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Between tasks, it also saves the strategy, in the subfolder `_fastcl`."""
+        """Saves the model. Between tasks it also saves the strategy, in the subfolder `_fastcl`.
+
+        Args:
+            output_dir: The folder to write. By default it is that of the training arguments.
+        """
         folder = Path(output_dir or self.args.output_dir or "")
         super().save_model(output_dir, _internal_call)
         if not self._is_training:

@@ -67,8 +67,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command line, by default that of this process, and returns its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
+    """Runs the `fastcl` command, and returns its exit status.
+
+    Args:
+        argv: The words after `fastcl`. By default they are those of this process.
+    """
+    arguments = vars(build_parser().parse_args(argv))
+    return _execute(arguments.pop("command"), arguments)
+
+
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fastcl", description="Continual learning on native kernels.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, text in _COMMANDS.items():
@@ -82,8 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         add_arguments = getattr(_run_arguments if name == "run" else _arguments, name, None)
         if add_arguments:
             add_arguments(subparser)
-    arguments = vars(parser.parse_args(argv))
-    return _execute(arguments.pop("command"), arguments)
+    return parser
 
 
 def _execute(name: str, arguments: dict[str, Any]) -> int:

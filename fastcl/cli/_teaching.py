@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from fastcl._progress import progress
 from fastcl.cli._holdings import Holdings, files_of
 from fastcl.cli._notes import note, notes, warnings_as_notes
 from fastcl.cli._reading import check_fit, in_lots, inputs_for
 from fastcl.data._labels import Array, label_order, label_text
 from fastcl.data.kinds import NAMES_OF_MEDIA
 from fastcl.data.recordings import Recordings, TableOptions
-from fastcl.estimators.base import PROGRESS_LAYOUT
 from fastcl.estimators.provenance import Source
 
 
@@ -45,7 +44,7 @@ def teach(
         calls = in_lots(data, is_new.nonzero()[0])
     with warnings_as_notes():
         classifier.set_params(verbose=len(calls) == 1)
-        for call in calls if classifier.verbose else tqdm(calls, bar_format=PROGRESS_LAYOUT):
+        for call in calls if classifier.verbose else progress("Learning", calls):
             X = inputs_for(classifier, data, call)
             classifier.partial_fit(X, labels[call], sample_weight=weight)
 

@@ -17,11 +17,13 @@ _SPLITS = {"bal_train": "train", "unbal_train": "train", "eval": "test"}
 
 
 def read_audioset(path: AnyPath, classes: Iterable[int]) -> LabelledData[Sequences]:
-    """The clips with exactly one label, if it is among `classes`. Features are in 0..255.
+    """Reads AudioSet's clips that have exactly one label. Their features are in 0..255.
 
-    `path` is `features.tar.gz` or its unpacked folder. Prefer the archive: names of shards differ
-    only by case, and on macOS and Windows they overwrite each other. `classes` are indices in
-    AudioSet's `class_labels_indices.csv`, and their order numbers the classes.
+    Args:
+        path: `features.tar.gz`, or its unpacked folder. Prefer the archive: the names of its shards
+            differ only by case, and on macOS and Windows they overwrite each other.
+        classes: The labels to keep, as indices in AudioSet's `class_labels_indices.csv`. Their
+            order numbers the classes.
     """
     positions = {label: index for index, label in enumerate(checked_labels("classes", classes))}
     clips: dict[str, list[tuple[bytes, bytes, int]]] = {"train": [], "test": []}

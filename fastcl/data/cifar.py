@@ -22,7 +22,11 @@ _FILES = re.compile(rf"(data_batch_[1-5]|test_batch|train|test)(\.bin)?|{_NAME_F
 
 
 def read_cifar(path: AnyPath) -> LabelledData[Images]:
-    """Reads a published archive, or its unpacked folder. CIFAR-100 has its fine labels."""
+    """Reads CIFAR-10, or CIFAR-100 with its fine labels.
+
+    Args:
+        path: A published archive of the binary or the Python version, or its unpacked folder.
+    """
     with reading(path):
         files: dict[str, tuple[str, bytes]] = {}
         for name, content in members(path, lambda name: _FILES.fullmatch(name.name)):

@@ -7,7 +7,10 @@ from fastcl.data.sequences import Sequences
 
 
 def load_digits() -> LabelledData[Sequences]:
-    """Each image as a sequence of its 8 rows. Every fifth image of each class is for testing."""
+    """Gives scikit-learn's digits, with each image as a sequence of its 8 rows.
+
+    Every fifth image of each class is for testing.
+    """
     from sklearn import datasets
 
     digits = datasets.load_digits()

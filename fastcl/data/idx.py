@@ -23,7 +23,11 @@ _MNIST_FILES = {
 
 
 def read_idx(path: AnyPath) -> Array:
-    """The array in one IDX file, plain or gzipped."""
+    """Reads the array in one IDX file.
+
+    Args:
+        path: The file, plain or gzipped.
+    """
     with reading(path), unzipped(path) as stream:
         magic = stream.read(4)
         if len(magic) < 4 or any(magic[:2]) or magic[2] not in _DTYPES or not 1 <= magic[3] <= 8:
@@ -45,7 +49,11 @@ def read_idx(path: AnyPath) -> Array:
 
 
 def read_mnist(folder: AnyPath) -> LabelledData[Images]:
-    """The four files of MNIST, or of a data set with the same names, such as Fashion-MNIST."""
+    """Reads MNIST, or a data set whose files have the same names, such as Fashion-MNIST.
+
+    Args:
+        folder: It holds the four files, plain or gzipped.
+    """
     paths = {key: find_idx(Path(folder), name) for key, name in _MNIST_FILES.items()}
     if missing := [_MNIST_FILES[key] for key, path in paths.items() if path is None]:
         raise DataError(f"{folder}: lacks {', '.join(missing)}, plain or gzipped")

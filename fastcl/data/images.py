@@ -10,7 +10,7 @@ from fastcl.data.samples import SampleSet
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Images(SampleSet):
-    """As a `Dataset`, gives `(x, y)`, with `x` [C, H, W] in 0..1.
+    """Labelled images. As a `Dataset`, it gives `(x, y)`, with `x` as `[C, H, W]` in 0..1.
 
     Args:
         pixels: Bytes, [N, C, H, W].

@@ -23,11 +23,14 @@ _LIKE_A_SPLIT = re.compile(r".*(test|val|len).*")
 
 
 def read_npz(path: AnyPath) -> LabelledData[Sequences]:
-    """Reads `x_train`, `y_train`, `x_test` and `y_test`, and `len_train` and `len_test` if there.
+    """Reads sequences from NumPy's archive, or raises a `DataError` that names the cause.
 
-    `x_*` is [N, T, D] or [N, T]. With `len_*`, it may instead be all frames end to end. A file with
-    no test split may name its arrays `x`, `y` and `len`. Raises `DataError`, naming the file and
-    the cause.
+    The arrays are `x_train`, `y_train`, `x_test` and `y_test`, with `x_*` as `[N, T, D]` or
+    `[N, T]`. With `len_train` and `len_test`, `x_*` may be padded, or have all frames end to end. A
+    file with no test split may name its arrays `x`, `y` and `len`.
+
+    Args:
+        path: The `.npz` file.
     """
     with reading(path):
         data = _read_splits(path, sequences_in)
@@ -38,7 +41,13 @@ def read_npz(path: AnyPath) -> LabelledData[Sequences]:
 
 
 def read_image_npz(path: AnyPath) -> LabelledData[Images]:
-    """The same, with `x_*` [N, H, W], [N, H, W, C] or [N, C, H, W]."""
+    """Reads images from NumPy's archive, whose arrays are named as for `read_npz`.
+
+    `x_*` is `[N, H, W]`, `[N, H, W, C]` or `[N, C, H, W]`.
+
+    Args:
+        path: The `.npz` file.
+    """
     with reading(path):
         data = _read_splits(path, images_in)
         shapes = [list(split.pixels.shape[1:]) for split in (data.train, data.test)]

@@ -26,10 +26,19 @@ class SampleSet(Dataset[Any]):
         return len(self.labels)
 
     def take(self, indices: Tensor) -> Self:
-        """A copy of the samples at `indices`."""
+        """Gives a copy of some samples.
+
+        Args:
+            indices: Those of the samples.
+        """
         raise NotImplementedError
 
     def batch(self, indices: Tensor) -> tuple[Tensor, ...]:
+        """Gives some samples as one batch.
+
+        Args:
+            indices: Those of the samples, `[B]`.
+        """
         raise NotImplementedError
 
     def describe(self) -> str:
@@ -40,6 +49,11 @@ class SampleSet(Dataset[Any]):
         return []
 
     def of_classes(self, classes: list[int]) -> Self:
+        """Gives a copy of the samples of some classes.
+
+        Args:
+            classes: Their labels.
+        """
         return self.take(
             torch.isin(self.labels, torch.tensor(classes, device="cpu")).nonzero()[:, 0]
         )
@@ -59,7 +73,11 @@ class SampleSet(Dataset[Any]):
         return self.take((~is_held).nonzero()[:, 0]), self.take(is_held.nonzero()[:, 0])
 
     def batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:
-        """Every sample once, in order."""
+        """Gives every sample once, in order, in batches.
+
+        Args:
+            size: The samples in each batch.
+        """
         return map(self.batch, torch.arange(len(self), device="cpu").split(size))
 
     def bounded_batches(self, size: int) -> Iterator[tuple[Tensor, ...]]:

@@ -32,9 +32,12 @@ class Scaling:
 
     @staticmethod
     def fit(frames: Tensor, *, robust: bool = True) -> "Scaling":
-        """The median of `frames` [F, D], and the mean distance from it.
+        """Finds the median of each feature, and the mean distance from it.
 
-        With `robust`, a value 100 times as far out as nine in ten of the others is left out.
+        Args:
+            frames: The frames of any sequences, end to end, `[F, D]`.
+            robust: Whether to leave out a value that is 100 times as far out as nine in ten of the
+                others.
         """
         frames = in_float64(frames)
         centre, reach = usual_range(frames)
@@ -48,7 +51,11 @@ class Scaling:
         return Scaling(centre, torch.where(spread > 1e-12 * centre.abs(), spread, 1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Scales `x` [..., D]."""
+        """Gives the scaled values.
+
+        Args:
+            x: Values in the units that it was fitted on, `[..., D]`.
+        """
         exact = in_float64(x)
         exact = (exact - self.centre.to(exact.device)) / self.spread.to(exact.device)
         return (exact.asinh() if self.compress else exact).float().to(x.device)

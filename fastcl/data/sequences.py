@@ -18,7 +18,7 @@ _PADDED_FRAMES = 2**16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sequences(SampleSet):
-    """As a `Dataset`, gives `(x, y)`, with `x` [T, D] in float32.
+    """Labelled sequences. As a `Dataset`, it gives `(x, y)`, with `x` as `[T, D]` in float32.
 
     Args:
         frames: All sequences end to end, [F, D].
@@ -51,7 +51,12 @@ class Sequences(SampleSet):
     def batch(
         self, indices: Tensor, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`(x, lengths, y)`, with `x` padded by zeros to the longest of these sequences."""
+        """Gives `(x, lengths, y)`, with `x` padded by zeros to the longest of these sequences.
+
+        Args:
+            indices: Those of the samples, `[B]`.
+            dtype: That of `x`.
+        """
         lengths = self.lengths[indices]
         steps = torch.arange(int(lengths.max()), device="cpu")
         real = steps < lengths[:, None]
@@ -60,8 +65,8 @@ class Sequences(SampleSet):
 
     def describe(self) -> str:
         steps = " to ".join(dict.fromkeys(f"{int(end):,}" for end in self.lengths.aminmax()))
-        features = self.frames.shape[1]
-        return f"{len(self.lengths):,} sequences of {steps} steps and {features:,} features"
+        channels = self.frames.shape[1]
+        return f"{len(self.lengths):,} sequences of {steps} steps and {channels:,} channels"
 
     def doubts(self) -> list[str]:
         (T, *others), D = self.lengths.unique().tolist(), self.frames.shape[1]
@@ -93,11 +98,13 @@ class Sequences(SampleSet):
 
 
 def collate_sequences(samples: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor, Any]:
-    """Pads samples with zeros into one batch `(x, lengths, y)`: a `DataLoader`'s `collate_fn`.
+    """Pads samples with zeros into one batch `(x, lengths, y)`, as a `DataLoader`'s `collate_fn`.
 
-    A sample is `(x, y)`, with `x` [T, D] or [T]. It may also be `(x, length, y)` with `x` already
-    padded, so that this serves as a strategy's `collate` too. Floats come out in torch's default
-    dtype, unless `x` is a floating-point tensor.
+    Floats come out in torch's default dtype, unless `x` is a floating-point tensor.
+
+    Args:
+        samples: Each is `(x, y)`, with `x` as `[T, D]` or `[T]`. It may also be `(x, length, y)`
+            with `x` already padded, so that this serves as a strategy's `collate` too.
     """
     if not samples:
         raise ValueError("samples must hold at least one sample, got none")

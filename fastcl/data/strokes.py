@@ -14,9 +14,12 @@ _FILES = re.compile(r"(train|test)(?:img-(\d{1,9})-(input|target)data|labels)\.t
 
 
 def read_strokes(path: AnyPath) -> LabelledData[Sequences]:
-    """Reads `sequences.tar.gz`, or its unpacked folder, in MNIST's order.
+    """Reads MNIST's digits as pen strokes, in MNIST's order.
 
     Labels come from `trainlabels.txt` and `testlabels.txt`, or else from each `targetdata` file.
+
+    Args:
+        path: `sequences.tar.gz`, or its unpacked folder.
     """
     digits: dict[str, dict[int, Array]] = {"train": {}, "test": {}}
     targets: dict[str, dict[int, bytes]] = {"train": {}, "test": {}}

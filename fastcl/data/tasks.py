@@ -43,9 +43,10 @@ class Permuted(Dataset[Any]):
 def split_by_class(
     dataset: Dataset[Any], tasks: int | Iterable[Iterable[Any]], *, labels: Any = None
 ) -> list[ClassSubset]:
-    """One subset of `dataset` per task, each with its `classes`. Labels stay as they are.
+    """Gives one subset of a data set for each task, with its `classes`. Labels stay as they are.
 
     Args:
+        dataset: Any data set with a length, whose samples end in their label.
         tasks: How many tasks to make of the sorted labels, or each task's own labels. To split a
             test set like its training set, pass `[task.classes for task in training_tasks]`.
         labels: One per sample. Without them, every sample is loaded, and its last item is read.
@@ -75,9 +76,14 @@ def split_by_class(
 
 
 def permute(dataset: Dataset[Any], tasks: int, *, seed: int = 0) -> list[Permuted]:
-    """`tasks` views of `dataset`, each with its own order of input values; the first is unchanged.
+    """Gives one view of a data set for each task, each with its own order of the input values.
 
-    The input is a sample's first item. Equal seeds give a test set the same orders.
+    The first view is unchanged.
+
+    Args:
+        dataset: Any data set with a length, whose samples start with their input.
+        tasks: How many views to make.
+        seed: Equal seeds give a test set the same orders.
     """
     size_of(dataset)
     size = torch.as_tensor(_sample(dataset, 0)[0], device="cpu").numel()

@@ -19,7 +19,11 @@ _COUNTS = ("dimensions", "serieslength")
 
 
 def read_ts(path: AnyPath) -> LabelledData[Sequences]:
-    """Reads `NAME_TRAIN.ts` with `NAME_TEST.ts` beside it, given either, or one file alone."""
+    """Reads a data set of the UEA and UCR archives.
+
+    Args:
+        path: `NAME_TRAIN.ts` or `NAME_TEST.ts`, with the other beside it, or one file alone.
+    """
     train_path, test_path = split_files(Path(path))
     train, gaps = _read_labelled(train_path)
     if test_path is None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from fastcl._lazy import imported_on_use
 
 if TYPE_CHECKING:
+    from fastcl.estimators.base import Classifier
     from fastcl.estimators.classifiers import FeatureClassifier, SequenceClassifier
     from fastcl.estimators.evaluation import Evaluation
     from fastcl.estimators.export.device import DeviceSizes
@@ -13,9 +14,12 @@ if TYPE_CHECKING:
     from fastcl.estimators.media.images import ImageClassifier
     from fastcl.estimators.media.sound import SoundClassifier
     from fastcl.estimators.media.text import TextClassifier
-    from fastcl.estimators.provenance import Provenance
+    from fastcl.estimators.provenance import Provenance, Source
+    from fastcl.estimators.stream import Answer, Stream
 
 __all__ = [
+    "Answer",
+    "Classifier",
     "DeviceSizes",
     "Evaluation",
     "FeatureClassifier",
@@ -23,6 +27,8 @@ __all__ = [
     "Provenance",
     "SequenceClassifier",
     "SoundClassifier",
+    "Source",
+    "Stream",
     "TextClassifier",
     "evaluate",
     "load",
@@ -33,7 +39,9 @@ __getattr__ = imported_on_use(
     __name__,
     {
         **dict.fromkeys(__all__, "fastcl.estimators.loading"),
-        "Provenance": "fastcl.estimators.provenance",
+        **dict.fromkeys(["Provenance", "Source"], "fastcl.estimators.provenance"),
+        **dict.fromkeys(["Answer", "Stream"], "fastcl.estimators.stream"),
+        "Classifier": "fastcl.estimators.base",
         "DeviceSizes": "fastcl.estimators.export.device",
         "Evaluation": "fastcl.estimators.evaluation",
         "evaluate": "fastcl.estimators.folds",

@@ -12,9 +12,9 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils import check_random_state
 from torch import Tensor
-from tqdm import tqdm
 
 from fastcl._checks import checked_positive
+from fastcl._progress import bar_of_shares
 from fastcl._stored import pickles
 from fastcl.analytic.compact.model import CompactModel
 from fastcl.analytic.model import Model
@@ -30,35 +30,67 @@ from fastcl.estimators.learned import Learned, featured
 from fastcl.estimators.on_device import OnDevice
 from fastcl.estimators.provenance import Provenance
 
-PROGRESS_LAYOUT = "Learning {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 Knowledge = pickles.Record  # Released pickles look for it here.
 
 _log = logging.getLogger(__name__)
 
 
 class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
-    """Each call that teaches returns the classifier, and changes nothing if it fails."""
+    """The calls that all five classifiers share. Build one of those, and not this class.
+
+    A classifier is a scikit-learn estimator, so `clone`, pickle, pipelines and searches work. Each
+    call that teaches returns the classifier, and changes nothing if it fails. Threads may learn and
+    predict at once.
+
+    Every classifier but a GIM is *analytic*: it keeps sums over its samples, and solves for its
+    weights. That is what lets it merge and unlearn. A GIM refuses those calls.
+
+    Attributes:
+        classes_: The labels that it predicts, sorted.
+        class_count_: The samples of each, or their weight. A GIM from `fastcl run` starts at 0.
+        n_features_in_, feature_names_in_: The number of channels, and any names that they have.
+    """
 
     method: str
     verbose: bool
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Starts afresh, and learns these samples. One from `blank` keeps its features."""
+        """Starts afresh, and learns these samples.
+
+        A classifier that came from `blank` keeps its features. To add to what it knows, call
+        `partial_fit`.
+
+        Args:
+            X: N samples. Sequences are `[N, T, D]`, `[N, T]` or a list of `[T, D]`, and vectors are
+                `[N, D]`. Texts, photos and sounds are a list, whose items each class describes.
+            y: One label for each sample. Labels are all numbers or all text.
+            sample_weight: How many times each sample counts, from 0 to 1e12. By default it is once.
+        """
         with self._changing():
             learned = vars(self).get("_learned")
             start = learned if learned and learned.is_blank else None
             return self._learn(X, y, sample_weight, None, start)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learns new labels, more of old labels, or both.
+        """Learns new labels, more samples of old labels, or both, and keeps what it knows.
 
-        Any `classes` get their columns now, with a probability of 0 until they come.
+        Args:
+            X, y: The new samples and their labels, as for `fit`. One sample is enough.
+            classes: Labels that are yet to come. Each gets its column of `predict_proba` now, with
+                a probability of 0 until it is learned.
+            sample_weight: How many times each sample counts. By default it is once.
         """
         with self._changing():
             return self._learn(X, y, sample_weight, classes, vars(self).get("_learned"))
 
     def predict(self, X: Any, *, unknown: Any = ...) -> Array:
-        """The likeliest label of each sample, or `unknown` for one above `max_novelty`."""
+        """Gives the likeliest label of each sample, as an array `[N]`.
+
+        Args:
+            X: The samples, in any form that `fit` takes.
+            unknown: The label to give each sample whose novelty is above `max_novelty`, which must
+                then be set. Without it, every sample gets a known label.
+        """
         learned, refuses = self._taught(), unknown is not ...
         limit = self._checked_max_novelty() if refuses else None
         if refuses and limit is None:
@@ -73,19 +105,33 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
         return as_array([*learned.classes.tolist(), unknown])[np.where(novelty > limit, -1, places)]
 
     def predict_proba(self, X: Any) -> Array:
-        """[N, C], with columns that follow `classes_`."""
+        """Gives probabilities `[N, C]`, with columns that follow `classes_`.
+
+        Args:
+            X: The samples, in any form that `fit` takes.
+        """
         return self._answers(X, self._taught(), with_novelty=False)[0]
 
     def novelty(self, X: Any) -> Array:
-        """[N], and high for a sample of none of the known classes."""
+        """Says how unlike every known class each sample is, as an array `[N]`.
+
+        For an analytic classifier it runs from 0 to 1, and a usual sample has about 0.5.
+
+        Args:
+            X: The samples, in any form that `fit` takes.
+        """
         return self._answers(X, self._taught(), with_novelty=True)[1]
 
     def answers(self, X: Any) -> tuple[Array, Array]:
-        """`predict_proba` and `novelty`, for little more than the cost of one."""
+        """Gives `predict_proba` and `novelty` as a pair, for little more than the cost of one.
+
+        Args:
+            X: The samples, in any form that `fit` takes.
+        """
         return self._answers(X, self._taught(), with_novelty=True)
 
     def usual_ranges(self) -> Array | None:
-        """[D, 2]: the lowest and the highest usual value of each channel, over all classes.
+        """Gives the lowest and the highest usual value of each channel, as an array `[D, 2]`.
 
         It is None for a GIM, for a model of an earlier release, for very many channels, and for
         texts, photos and sounds.
@@ -95,7 +141,12 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
         return ranges if ranges is None or order is None else ranges[np.argsort(order)]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of the samples that get their own label."""
+        """Gives the share of the samples that get their own label.
+
+        Args:
+            X, y: The samples and their labels, as for `fit`.
+            sample_weight: How much each sample counts in that share.
+        """
         given = self.predict(X).tolist()
         truth = labels_of(y, X, len(given), self._learned.labels)
         hits = [ours == theirs for ours, theirs in zip(given, truth, strict=True)]
@@ -103,9 +154,16 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
             return float(np.average(hits, weights=weights_of(sample_weight, X, len(hits)).numpy()))
 
     def set_max_novelty(self, X: Any, false_refusals: float = 0.05) -> Self:
-        """Sets `max_novelty` so that this share of samples like `X` lies above it, on average.
+        """Sets `max_novelty`, the limit above which a sample is of no known class.
 
-        `X` has samples of known classes that the model has not learned.
+        The limit is saved with the classifier. Streams and `fastcl predict` apply it, and so does
+        `predict` when it is given `unknown`.
+
+        Args:
+            X: Samples of known classes that the classifier has not learned. Learned ones are
+                refused wherever the sums show them.
+            false_refusals: The share of samples like these that is to lie above the limit, on
+                average.
         """
         with self._changing():
             learned = self._taught()
@@ -113,28 +171,43 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
         return self
 
     def blank(self) -> Self:
-        """An untaught classifier with the same features, which its `fit` keeps."""
+        """Gives an untaught classifier with the same features, so that the two can merge later."""
         learned = self._analytic("blank")
         other = copy.copy(self)
         return other._adopt(learned.blank())
 
     def merge(self, other: "Classifier") -> Self:
-        """Adds all that `other` has learned. It must have the same seed and shape."""
+        """Adds all that another classifier has learned, as if this one had seen its samples.
+
+        Args:
+            other: A classifier with the same seed and shape, as `has_features_of` tells. It is left
+                as it is.
+        """
         with self._changing():
             return self._change_to(self._analytic("merge") + self._alike(other))
 
     def subtract(self, other: "Classifier", *, as_merged: bool = False) -> Self:
-        """Takes away all that `other` has learned, or raises if the sums show it never came.
+        """Takes away all that another classifier has learned. This undoes `merge`.
 
-        With `as_merged`, the record must show its merge, and any renaming or decay since then is
-        followed.
+        Args:
+            other: A classifier whose samples this one holds. It is refused if the sums show
+                otherwise.
+            as_merged: Whether to look its merge up in the record, and so to follow any renaming or
+                decay since then. The record must show that merge.
         """
         with self._changing():
             ours, theirs = self._analytic("subtract"), self._alike(other)
             return self._change_to(ours.without_merged(theirs) if as_merged else ours - theirs)
 
     def unlearn(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Takes back these samples, which must have been learned with these labels and weights."""
+        """Takes back samples, and leaves the classifier that would never have seen them.
+
+        Samples that were never learned are refused wherever the sums show it.
+
+        Args:
+            X, y: The samples, and the labels with which they were learned.
+            sample_weight: The weights that they have now, after any `decay`. By default they are 1.
+        """
         with self._changing():
             learned = self._analytic("unlearn")
             samples, labels, weights = self._labelled(X, y, sample_weight, learned)
@@ -145,6 +218,9 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
         """Removes these classes, with no need for their samples.
 
         A GIM only stops predicting them until they are learned again, since its experts stay.
+
+        Args:
+            labels: One label, or several. At least one class must remain.
         """
         with self._changing():
             learned, gone = self._fitted(), self._known(labels, "forget")
@@ -153,7 +229,11 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
             return self._change_to(learned.without(gone)) if gone else self
 
     def rename(self, names: Mapping[Any, Any]) -> Self:
-        """Gives each old label its new one. Classes that get the same label become one."""
+        """Gives classes new labels. Classes that get the same label become one.
+
+        Args:
+            names: A mapping from old labels to new ones.
+        """
         with self._changing():
             learned, old = self._fitted(), self._known(names, "rename")
             is_whole = len(old) == len(learned.labels)  # Then the labels may change their kind.
@@ -161,20 +241,30 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
             return self._change_to(learned.renamed(dict(zip(old, new, strict=True))))
 
     def decay(self, factor: float) -> Self:
-        """Multiplies the weight of every sample so far by `factor`, which is at most 1."""
+        """Lowers the weight of every sample so far, so that later samples count for more.
+
+        A class that gets no new samples becomes less likely by the same factor.
+
+        Args:
+            factor: What each weight is multiplied by. It is above 0, and at most 1.
+        """
         if checked_positive("factor", factor) > 1:
             raise ValueError(f"factor must be at most 1, got {factor}")
         with self._changing():
             return self._change_to(self._analytic("decay") * float(factor))
 
     def has_features_of(self, other: "Classifier") -> bool:
-        """Whether the two can merge."""
+        """Says whether two classifiers have the same features, and so can merge.
+
+        Args:
+            other: Another analytic classifier that has learned, or that came from `blank`.
+        """
         ours, theirs = (each._analytic("merging").model.features for each in (self, other))
         return bool(ours == theirs) and {*self._channels()} == {*other._channels()}
 
     @property
     def provenance_(self) -> Provenance:
-        """The record of what it has learned."""
+        """The `Provenance`, which is the record of the files and the models that it has learned."""
         return self._fitted().provenance
 
     @provenance_.setter
@@ -183,7 +273,7 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
             self._adopt(dataclasses.replace(self._fitted(), provenance=provenance))
 
     def summary(self) -> str:
-        """Its method, channels, record and classes, as `fastcl inspect` prints them."""
+        """Describes its method, channels, record and classes, as `fastcl inspect` prints them."""
         learned = self._fitted()
         facts = [f"{name}: {fact}" for name, fact in self._facts().items() if fact is not None]
         return "\n".join([*facts, learned.summary()])
@@ -203,7 +293,7 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
             "Compact": f"{model.features.width} columns"
             if isinstance(model, CompactModel)
             else None,
-            "Max novelty": self.max_novelty,
+            "Max novelty": None if self.max_novelty is None else f"{self.max_novelty:.5g}",
         }
 
     @contextlib.contextmanager
@@ -299,7 +389,7 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
         if not self.verbose:
             yield lambda share: None
             return
-        with tqdm(total=1.0, bar_format=PROGRESS_LAYOUT) as bar:
+        with bar_of_shares("Learning") as bar:
             yield lambda share: bar.update(min(share, 1) - bar.n)
 
     def _change_to(self, learned: Learned) -> Self:

@@ -56,15 +56,9 @@ class SequenceClassifier(Classifier):
         steps: GIM's optimizer steps on each call. By default they follow the data's size.
         max_novelty: Above this `novelty`, a sample is of no known class. `save` keeps it.
         random_state: Seeds the random features and the training.
-        verbose: Whether to show a progress bar.
+        verbose: Whether to show a progress bar, once learning has taken two seconds.
 
     An argument that would do nothing with the others is refused when the classifier learns.
-
-    Attributes:
-        classes_: The labels that it predicts, sorted.
-        class_count_: The samples of each, or their weight. A GIM from `fastcl run` starts at 0.
-        n_features_in_, feature_names_in_: The number of channels, and any names.
-        provenance_: The record of what it has learned.
 
     Example:
         >>> wave = np.sin(np.arange(30) * np.array([[0.2], [0.9], [2.0]]))
@@ -107,14 +101,24 @@ class SequenceClassifier(Classifier):
         return Stream(self, window, hop, smoothing)
 
     def tasks(self, X: Any) -> Array:
-        """For a GIM: the call, counted from 0, whose expert the gate picks for each sample."""
+        """For a GIM, says which expert the gate picks for each sample, as an array `[N]`.
+
+        Each call that taught the classifier added one expert, and they count from 0.
+
+        Args:
+            X: The samples, in any form that `fit` takes.
+        """
         learned = self._gim("tasks")
         with working_on_cpu():
             batches = batches_of(self._read(X, learned))
             return np.concatenate([learned.model.tasks(x, n).numpy() for _, x, n in batches])
 
     def to(self, device: str | torch.device) -> Self:
-        """Moves a GIM to the device on which it is to predict."""
+        """Moves a GIM to the device on which it is to predict.
+
+        Args:
+            device: A device of torch, such as `"cuda:1"`.
+        """
         self._gim("another device").model.gim.to(checked_device(str(device)))
         return self
 
@@ -238,14 +242,13 @@ class SequenceClassifier(Classifier):
 class FeatureClassifier(Classifier):
     """Classifies vectors `[N, D]`, such as a frozen network's embeddings, and goes on learning.
 
-    It is a linear classifier on random waves of each vector, and on its plain numbers. Its methods
-    and attributes are those of an analytic `SequenceClassifier`.
+    It is a linear classifier on random waves of each vector, and on its plain numbers.
 
     Args:
         features: The random waves of its direction. The model grows with their square.
         max_novelty: Above this `novelty`, a sample is of no known class. `save` keeps it.
         random_state: Seeds the waves.
-        verbose: Whether to show a progress bar.
+        verbose: Whether to show a progress bar, once learning has taken two seconds.
 
     Example:
         >>> clf = FeatureClassifier(random_state=0).partial_fit([[0, 1], [1, 0]], ["a", "b"])

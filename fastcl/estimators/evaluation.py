@@ -37,7 +37,7 @@ class Evaluation:
 
     @cached_property
     def labels(self) -> list[Any]:
-        """Those of either kind, in the order of `confusion`."""
+        """Every true or given label, in the order of the rows and columns of `confusion`."""
         return sorted({*self.truth, *self.predicted}, key=lambda label: label_order(str(label)))
 
     @cached_property
@@ -51,6 +51,7 @@ class Evaluation:
 
     @property
     def accuracy(self) -> float:
+        """The share of the samples that were given their true label."""
         return sum(self._pairs[label, label] for label in self.labels) / len(self.truth)
 
     @cached_property
@@ -95,7 +96,7 @@ class Evaluation:
         )
 
     def summary(self) -> str:
-        """As `fastcl evaluate` prints it."""
+        """Describes the result, as `fastcl evaluate` prints it."""
         commonest, most = max(self.counts.items(), key=lambda pair: pair[1])
         lines = [
             f"Accuracy: {self.accuracy:.1%} of {len(self.truth):,} samples. "

@@ -25,10 +25,15 @@ _log = logging.getLogger(__name__)
 
 class OnDevice(Storable):
     def compact(self, columns: int = 128) -> Self:
-        """A new classifier on the columns that serve best, which is small enough for `export_c`.
+        """Gives a new classifier that is small enough for `export_c`.
 
-        They are chosen from the sums alone, and then fixed. It learns, merges and unlearns like any
-        other. Its novelty is its own, so it has no `max_novelty` until you set one.
+        It computes only the random features, or *columns*, that serve best. They are chosen from
+        the sums alone, and then fixed. It learns, merges and unlearns like any other. Its novelty
+        is its own, so it has no `max_novelty` until you set one. Only an analytic classifier of
+        sequences or vectors can be made compact, and it needs two classes.
+
+        Args:
+            columns: How many to keep, up to 1,024.
         """
         learned, small = self._taught(), copy.copy(self)
         with working_on_cpu():
@@ -74,11 +79,17 @@ class OnDevice(Storable):
             write_text(Path(folder, path), text)
 
     def device_sizes(self, spare_classes: int = 4, *, window: int | None = None) -> DeviceSizes:
-        """The flash, the RAM and the operations that the code of `export_c` would take."""
+        """Gives the flash, the RAM and the operations that the code of `export_c` would take.
+
+        Args:
+            spare_classes, window: As for `export_c`.
+        """
         return self._device(spare_classes, window, None).sizes()
 
     def from_device(self, state_bytes: Any, new_labels: Any = ()) -> Self:
-        """The classifier that a device has become. This one must be just as it was exported.
+        """Gives the classifier that a device has become.
+
+        This one must be just as it was exported, and is left as it is.
 
         Args:
             state_bytes: Those of the device's `model_state`.

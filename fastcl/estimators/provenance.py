@@ -17,16 +17,26 @@ class Source:
 
     Its digests are taken from the values alone. So they do not depend on how the file was saved,
     on its name, or on the class's.
+
+    Attributes:
+        file: The file's name, which is empty for a model.
+        label: The class that the samples are in now.
+        weight: The weight that each sample has now. For a model, it is that of all together.
+        kind: `"windows"`, `"samples"` or `"model"`.
+        digests: One for each window, or else one for all.
+        rows: For samples, the rows of the file's class, as far as it was learned.
+        earlier_rows: Of those, the ones that came before this source's.
+        hop: For windows, the hop with which they were cut.
     """
 
-    file: str  # empty for a model
-    label: Any  # the class that the samples are in now
-    weight: float  # that each has now; for a model, that all have together
+    file: str
+    label: Any
+    weight: float
     kind: str
-    digests: Tensor  # one for each window, or else one for all
-    rows: int = 0  # For samples: those of the file's class, as far as it was learned.
-    earlier_rows: int = 0  # Of those, the ones that came before this source's.
-    hop: float = 0  # for windows
+    digests: Tensor
+    rows: int = 0
+    earlier_rows: int = 0
+    hop: float = 0
 
     @property
     def identity(self) -> tuple[str, bytes]:
@@ -45,7 +55,7 @@ class Provenance:
 
     Attributes:
         table: How `fastcl learn` read its tables: the window, the hop, the rate and the columns.
-        sources: What it holds of each file that `fastcl learn` read, and of each merged model.
+        sources: A `Source` for each class of each learned file and of each merged model.
         shortest, longest: The steps of its shortest and longest sequence, where those are known.
 
     Example:
@@ -60,17 +70,17 @@ class Provenance:
 
     @property
     def files(self) -> list[str]:
-        """The names of those that it holds, in the order in which they came."""
+        """The names of the files that the classifier holds, in the order in which they came."""
         return [*dict.fromkeys(source.file for source in self.sources if source.file)]
 
     def summary(self) -> str:
-        """A line for each fact, as `fastcl inspect` prints them."""
+        """Gives a line for each fact, as `fastcl inspect` prints them."""
         table = dict(self.table)
         period = table.pop("period", None)
         flags = (_as_flag(name, value) for name, value in table.items())
         facts = {
             "Tables": " ".join(flags),
-            "Time from frame to frame": period and f"{period[0]:.4g} {period[1]}",
+            "Time from frame to frame": period and f"{period[0]:.4g} {period[1]}".strip(),
             "Files learned": ", ".join(self.files),
         }
         return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)

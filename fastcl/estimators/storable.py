@@ -31,13 +31,20 @@ class Storable(BaseEstimator):  # type: ignore[misc]
     _stored_as: ClassVar[str]  # the class that `load` gives, also for a subclass
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file for `load`, whole or not at all. It holds no code."""
+        """Writes one file for `load`, whole or not at all. It holds tensors, and no code.
+
+        Args:
+            path: The file to write or to replace.
+        """
         save_tensors(Path(path), "classifier", CLASSIFIER_FORMAT, self._state())
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes one ONNX file that needs neither fastcl nor torch. It needs the extra `onnx`.
 
         A classifier of texts also writes its tokenizer, as `model.tokenizer.json` for `model.onnx`.
+
+        Args:
+            path: The file to write or to replace.
         """
         from fastcl.estimators.export.onnx_file import as_onnx
 

@@ -13,8 +13,17 @@ SMOOTHING, _EVIDENCE_PER_WINDOW, DOUBT_PER_NOVELTY = 5, 2, 20.0
 
 
 class Answer(NamedTuple):
-    start: int  # the index of the window's first frame
-    label: Any  # None for no known class
+    """What a `Stream` says of one window.
+
+    Attributes:
+        start: The index of the window's first frame, counted from the stream's first.
+        label: The likeliest class, or None if the novelty is above `max_novelty`.
+        probability: That of the likeliest class, after smoothing.
+        novelty: How unlike every known class the window is.
+    """
+
+    start: int
+    label: Any
     probability: float
     novelty: float
 
@@ -33,7 +42,25 @@ def rates_of(window: int, hop: int, smoothing: float) -> tuple[float, float]:
 
 
 class Stream:
-    """What a classifier's `stream` returns. It keeps less than one window of frames."""
+    """Cuts live frames into windows, and labels each. A classifier's `stream` makes one.
+
+    It keeps less than one window of frames. It asks its classifier anew for each window, so it
+    follows whatever that learns in the meantime.
+
+    Attributes:
+        window: The frames of one window.
+        hop: The frames from the start of one window to the start of the next.
+
+    Example:
+        >>> from fastcl.estimators import SequenceClassifier
+        >>> slow, fast = np.sin(np.arange(60) * np.array([[0.2], [2.0]]))
+        >>> clf = SequenceClassifier(random_state=0).fit([slow[:30], fast[:30]], ["slow", "fast"])
+        >>> stream = clf.stream(window=30, hop=15)
+        >>> stream.push(fast[:20])
+        []
+        >>> [(answer.start, answer.label) for answer in stream.push(fast[20:])]
+        [(0, 'fast'), (15, 'fast'), (30, 'fast')]
+    """
 
     def __init__(self, classifier: Any, window: int, hop: int, smoothing: float) -> None:
         self.window, self.hop = checked_count("window", window), checked_count("hop", hop)
@@ -43,7 +70,7 @@ class Stream:
 
     @property
     def missing(self) -> int:
-        """The frames that the next answer still needs."""
+        """How many frames the next answer still needs."""
         return self._start + self.window - self._seen
 
     def reset(self) -> None:
@@ -52,7 +79,14 @@ class Stream:
         self._belief: _Belief | None = None
 
     def push(self, frames: Any) -> list[Answer]:
-        """One answer for each window that `frames` complete. They are [n, D], or one frame."""
+        """Takes more frames, and gives an `Answer` for each window that they complete.
+
+        The answers are the same however the frames are cut into calls.
+
+        Args:
+            frames: Any number of frames `[n, D]`, or one frame. For sounds, they are samples of the
+                waveform.
+        """
         new = self._checked(frames)
         frames, seen = np.concatenate([self._frames, new]), self._seen + len(new)
         first, start, belief, answers = seen - len(frames), self._start, self._belief, []

@@ -71,7 +71,11 @@ class Run:
     class_confusion: dict[str, Any] | None = None
 
     def figure(self, name: str) -> float | None:
-        """A field or an entry of `metrics`, by name."""
+        """Gives one figure of the run, or None if it has none of that name.
+
+        Args:
+            name: A field, or an entry of `metrics`.
+        """
         return self.metrics[name] if name in self.metrics else getattr(self, name, None)
 
 
@@ -100,7 +104,13 @@ class Results:
     folder: Path | None = None
 
     def mean(self, method: str, figure: str = "final_accuracy", sweep_value: Any = None) -> float:
-        """The mean of a field or a metric over the seeds of one method."""
+        """Gives the mean of one figure over the seeds of one method.
+
+        Args:
+            method: The method's name.
+            figure: A field of `Run`, or an entry of its `metrics`.
+            sweep_value: In an experiment with a sweep, the value whose runs count.
+        """
         own = [r for r in self.runs if (r.method, r.sweep_value) == (method, sweep_value)]
         values = [value for run in own if (value := run.figure(figure)) is not None]
         if not values:
@@ -119,7 +129,11 @@ class Results:
 
 
 def load_results(path: str | os.PathLike[str]) -> Results:
-    """Reads a `results.json`, given the file or its folder."""
+    """Reads the results of an experiment.
+
+    Args:
+        path: A `results.json`, or its folder.
+    """
     path = Path(path, RESULTS_FILE) if Path(path).is_dir() else Path(path)
     with reading(path):
         check_size("the file", path.stat().st_size, LARGEST_MEMBER)

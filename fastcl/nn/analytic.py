@@ -82,17 +82,25 @@ class AnalyticGate(Gate, GrowingModule):
         return len(self.class_counts) < task_count
 
     def learn_task(self, batches: Batches, class_count: int, process_group: Any = None) -> None:
-        """Adds a task from its `(x, lengths, y)`, with `y` counted from 0 within the task.
+        """Adds a task. If this fails, nothing has changed.
 
-        It reads `batches` once. With a `process_group`, each rank passes its own shard. If this
-        fails, nothing has changed.
+        Args:
+            batches: The task's `(x, lengths, y)`, with `y` counted from 0. They are read once.
+            class_count: How many classes the task has.
+            process_group: The ranks that learn together. Each passes its own shard.
         """
         outputs = sum(self.class_counts) + checked_count("class_count", class_count)
         self._learn(batches, class_count, groups_of(range(outputs)), process_group)
 
     @torch.no_grad()
     def scores(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """Near 1 for the right class and 0 for others: [B, C], over each task's classes in turn."""
+        """Gives scores `[B, C]`, near 1 for the right class and near 0 for the others.
+
+        The columns are each task's classes in turn.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         with without_autocast(self._placement.device):
             router = self._router()
             return router.scores(self._features(router, x, lengths))
@@ -100,10 +108,12 @@ class AnalyticGate(Gate, GrowingModule):
     def novelty(
         self, x: Tensor, lengths: Tensor | None = None, *, labels: Tensor | None = None
     ) -> Tensor:
-        """[B]: high for a sequence from no known task, and infinite for a NaN.
+        """Gives `[B]`, which is high for a sequence from no known task, and infinite for a NaN.
 
-        If a class has come in several tasks, pass `labels` [C], which names each column of
-        `scores`. Columns with one label then count as one.
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            labels: If a class has come in several tasks, a label `[C]` for each column of `scores`.
+                Columns with one label then count as one.
         """
         outputs = sum(self.class_counts)
         if labels is None:
@@ -112,7 +122,13 @@ class AnalyticGate(Gate, GrowingModule):
         return self._novelty(x, lengths, labels.tolist())
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The squared distance from the scores to the nearest ideal ones of each task, [B, N]."""
+        """Says how badly each sequence fits each task, as `[B, N]`.
+
+        That is the squared distance from its scores to the nearest ideal ones of the task.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         scores = self.scores(x, lengths)
         best = torch.stack([part.amax(1) for part in scores.split(self.class_counts, 1)], 1)
         errors = scores.square().sum(1, keepdim=True) - 2 * best + 1

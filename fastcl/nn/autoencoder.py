@@ -45,7 +45,13 @@ class LSTMAutoencoder(nn.Module):
 
     @classmethod
     def from_torch(cls, encoder: nn.LSTM, decoder: nn.LSTM, readout: nn.Linear) -> Self:
-        """Copies torch's modules. The decoder's input weights only meet zeros, and are dropped."""
+        """Makes an autoencoder from copies of torch's modules.
+
+        Args:
+            encoder: An `nn.LSTM` of one layer and one direction.
+            decoder: Another, as wide. Its input weights only meet zeros, and are dropped.
+            readout: An `nn.Linear` from the decoder's output to the features.
+        """
         _check_torch_modules(encoder, decoder, readout)
         with torch.device("meta"):  # Draws no random numbers.
             copy = cls(encoder.input_size, encoder.hidden_size)
@@ -57,18 +63,26 @@ class LSTMAutoencoder(nn.Module):
         return copy
 
     def weights(self) -> tuple[Tensor, Tensor, Tensor]:
-        """`encoder`, `decoder` and `readout`."""
+        """Gives the parameters `encoder`, `decoder` and `readout`."""
         return attributes(self, "encoder", "decoder", "readout")
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The reconstruction [B, T, D], zero past each sequence's end."""
+        """Gives the reconstruction `[B, T, D]`, which is zero past each sequence's end.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         output, lengths = self._reconstruct(x, lengths)
         if lengths is not None:
             output = torch.where(real_steps(lengths, x.shape[1]), output, 0)
         return cast(output, self.encoder.dtype)
 
     def loss(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The batch mean of each sample's mean squared error, for training."""
+        """Gives the batch's mean of each sample's mean squared error, for training.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         check_sequences(x, self.input_size, self.weights()[0])
         return by_length(self._errors, x, lengths).mean()
 

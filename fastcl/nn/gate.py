@@ -46,9 +46,12 @@ class Gate(nn.Module):
     def route(
         self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
     ) -> Tensor:
-        """The task with the least error, [B]. Ties go to the lowest index.
+        """Gives the task with the least error, `[B]`. Ties go to the lowest index.
 
-        Samples with equal ids in `groups` [B] share one choice, made on their summed errors.
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            groups: An id for each sample, `[B]`. Samples with equal ids share one choice, which is
+                made on their summed errors.
         """
         errors = self.errors(x, lengths)
         if groups is not None:
@@ -58,7 +61,13 @@ class Gate(nn.Module):
         return errors.nan_to_num(math.inf, math.inf).argmin(1)
 
     def novelty(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The least error, [B]: high for a sequence from no known task, infinite for a NaN."""
+        """Gives the least error, `[B]`, which is high for a sequence from no known task.
+
+        It is infinite for a sequence that holds a NaN.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         errors = self.errors(x, lengths)
         return errors.masked_fill(errors.isnan(), math.inf).amin(1)
 
@@ -107,6 +116,11 @@ class AutoencoderGate(Gate):
             self.append(autoencoder)
 
     def append(self, autoencoder: LSTMAutoencoder) -> None:
+        """Adds an autoencoder, as that of the next task.
+
+        Args:
+            autoencoder: An `LSTMAutoencoder` with the `input_size` of the others.
+        """
         if not isinstance(autoencoder, LSTMAutoencoder):
             raise TypeError(
                 f"autoencoders must be LSTMAutoencoder modules, got {type(autoencoder).__name__}"
@@ -130,7 +144,11 @@ class AutoencoderGate(Gate):
         return newest.loss(x, lengths)
 
     def errors(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """Each autoencoder's mean squared error on each sequence, [B, N], detached."""
+        """Gives each autoencoder's mean squared error on each sequence, as `[B, N]`, detached.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         autoencoders = self.autoencoders
         if not autoencoders:
             raise RuntimeError("the gate has no autoencoders yet")

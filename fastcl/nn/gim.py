@@ -40,7 +40,12 @@ _FIRST_GAIN, _FEEDBACK_SCALE, _LATERAL_SCALE = 0.8, 1 / 2, 1 / 16
 class GIM(GrowingModule):
     """A sequence classifier that never changes what it has learned.
 
-    Each task gets an expert. At test time, a gate weighs which task a sequence is from.
+    Each task gets a recurrent network of its own, its *expert*. At test time, a *gate* weighs which
+    task a sequence is from. A new `GIM` with the same arguments loads the `state_dict` of a grown
+    one, also inside your own module. A state with other sizes, or with fewer tasks, is refused.
+
+    An argument that would do nothing is refused: `gate_features` with the autoencoder gate, and the
+    LMN's arguments with an LSTM.
 
     From "Continual Learning with Gated Incremental Memories for Sequential Data Processing".
 
@@ -56,6 +61,11 @@ class GIM(GrowingModule):
         orthogonality: Weight of the newest LMN's `orthogonality_penalty` in the loss.
         stable_memory: Keeps LMN experts from diverging, under any optimizer and at any length.
             False gives the paper's form.
+
+    Attributes:
+        experts: The `ProgressiveRNN`.
+        gate: The `AutoencoderGate` or the `AnalyticGate`. Autoencoders like a higher learning rate
+            than experts, so each of the two may have its own optimizer.
 
     Example:
         >>> gim, x, y = GIM(3, 8), torch.randn(4, 10, 3), torch.tensor([0, 1, 0, 1])
@@ -102,6 +112,7 @@ class GIM(GrowingModule):
 
     @property
     def task_count(self) -> int:
+        """The number of tasks that have been added."""
         return self.experts.task_count
 
     @property
@@ -115,7 +126,7 @@ class GIM(GrowingModule):
         return self._placement.new_tensor(sorted({*self._labels}), dtype=torch.int64)
 
     def arguments(self) -> dict[str, Any]:
-        """Plain values, such that `GIM(**arguments)` can load this model's `state_dict`."""
+        """Gives plain values, such that `GIM(**arguments)` can load this model's `state_dict`."""
         experts = self.experts
         arguments = {
             "input_size": experts.input_size,
@@ -130,7 +141,11 @@ class GIM(GrowingModule):
         return without_idle_arguments(arguments)
 
     def add_task(self, classes: Iterable[int]) -> None:
-        """Freezes everything so far, and adds an expert for these labels."""
+        """Freezes everything so far, and adds an expert. Build a new optimizer after it.
+
+        Args:
+            classes: The task's labels, which are any integers. Tasks may share labels.
+        """
         labels = checked_labels("classes", classes)
         self._check_task_ended()
         self._add_task(labels)
@@ -146,7 +161,12 @@ class GIM(GrowingModule):
             self._start_cautiously(cell)
 
     def forward(self, x: Tensor, y: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The training loss: the newest expert's cross-entropy, plus any autoencoder's error."""
+        """Gives the training loss: the newest expert's cross-entropy, and any autoencoder's error.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            y: Labels `[B]`, from those of the newest task.
+        """
         logits = self.experts(x, lengths)
         positions, known = self._positions_of(y, x.shape[0])
         # Where labels cannot be read without a stall, a foreign one shows as a NaN loss.
@@ -157,10 +177,14 @@ class GIM(GrowingModule):
         return loss
 
     def end_task(self, loader: Iterable[Any], *, process_group: Any = None) -> None:
-        """Ends the newest task. The analytic gate learns it now, from `loader`'s training batches.
+        """Ends the newest task. The analytic gate learns it now.
 
-        Under `torch.distributed` that is collective, over `process_group` or else all ranks, and
-        each passes its own shard. The autoencoder gate learns in `forward`, and reads no batch.
+        The autoencoder gate has learned in `forward`, and reads no batch.
+
+        Args:
+            loader: The task's training batches, as `(x, y)` or `(x, lengths, y)`.
+            process_group: Under `torch.distributed`, the ranks that call this together, each with
+                its own shard. By default they are all ranks.
         """
         self._check_has_tasks()
         labels = [classes.tolist() for classes in self.task_classes]
@@ -169,14 +193,23 @@ class GIM(GrowingModule):
     def route(
         self, x: Tensor, lengths: Tensor | None = None, groups: Tensor | None = None
     ) -> Tensor:
-        """The task of each sequence, [B]. Equal ids in `groups` [B] share one task."""
+        """Gives the task that the gate picks for each sequence, `[B]`, counted from 0.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            groups: An id for each sample, `[B]`. Samples with equal ids share one choice, which is
+                made on their summed errors.
+        """
         self._check_can_route()
         return self.gate.route(x, lengths, groups)
 
     def novelty(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """How unlike every known task each sequence is, [B].
+        """Says how unlike every known task each sequence is, as `[B]`.
 
         To refuse such sequences, set a threshold at a quantile of held-out data's scores.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
         """
         self._check_can_route()
         return self._novelty(x, lengths)
@@ -189,13 +222,17 @@ class GIM(GrowingModule):
         task: int | Tensor | None = None,
         groups: Tensor | None = None,
     ) -> Tensor:
-        """The label of each sequence, [B].
+        """Gives the label of each sequence, `[B]`. By default it is the likeliest one.
 
-        By default, the likeliest of `predict_proba`. One expert answers alone if `task` names it,
-        as one index or one per sample, or if the gate picks it for each of `groups`.
-
-        Raises `ValueError` if a sequence has no answer, because it holds a NaN or its expert has
+        It raises `ValueError` if a sequence has no answer, because it holds a NaN or its expert has
         diverged. `predict_proba` gives NaN for just those rows.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            task: The task, if you know it, as one index or one for each sample. Its expert then
+                answers alone.
+            groups: An id for each sample, `[B]`. The gate picks one expert for all samples with
+                equal ids, and that expert answers alone.
         """
         labels, has_answer = self._answers(x, lengths, task, groups)
         if is_eager() and not has_answer.all():
@@ -207,7 +244,13 @@ class GIM(GrowingModule):
 
     @torch.no_grad()
     def predict_proba(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        """The gate's evidence times each expert's, [B, C], with columns that follow `classes`."""
+        """Gives the gate's evidence times each expert's, as probabilities `[B, C]`.
+
+        The columns follow `classes`.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         self._check_can_route()
         self.experts._check_input(x)
 
@@ -217,9 +260,13 @@ class GIM(GrowingModule):
         return by_length(of_part, x, lengths)
 
     def relatedness(self, loader: Iterable[Any], task: int) -> Tensor:
-        """How like `task` each task is, [N]: the gate's error for `task` over that for each.
+        """Says how like one task each task is, as `[N]`.
 
-        `loader` yields held-out batches of `task`, as `(x, y)` or `(x, lengths, y)`.
+        That is the gate's mean error for the one task, divided by its mean error for each.
+
+        Args:
+            loader: Held-out batches of that task, as `(x, y)` or `(x, lengths, y)`.
+            task: Its index.
         """
         self._check_can_route()
         task = checked_index("task", task, self.task_count)

@@ -34,14 +34,22 @@ class MultiHeadClassifier(GrowingModule):
             self.add_task(class_count)
 
     def add_task(self, class_count: int) -> None:
-        """Adds a head. Give its parameters to the optimizer."""
+        """Adds a head. Give its parameters to the optimizer.
+
+        Args:
+            class_count: Its outputs.
+        """
         head = nn.Linear(self.in_features, checked_count("class_count", class_count))
         self.heads.append(self._placed(head))
 
     def forward(self, features: Tensor, task: int | Tensor) -> Tensor:
-        """Logits [B, C] for `task`, an index or one per sample.
+        """Gives logits `[B, C]`, from each sample's own head.
 
         C is the size of the widest head in use, and narrower ones are filled with `finfo.min`.
+
+        Args:
+            features: The input, `[B, in_features]`.
+            task: One index, or one for each sample, `[B]`.
         """
         check_dense("features", features)
         if features.shape[1:] != (self.in_features,):
@@ -101,7 +109,12 @@ class TaskMask(nn.Module):
             row[classes] = True
 
     def forward(self, logits: Tensor, task: int | Tensor) -> Tensor:
-        """Masks `logits` [B, C] for `task`, an index or one per sample."""
+        """Gives the logits, with those of other tasks' classes masked.
+
+        Args:
+            logits: Those of the single head, `[B, C]`.
+            task: One index, or one for each sample, `[B]`.
+        """
         check_dense("logits", logits)
         task_count, class_count = self.allowed.shape
         if logits.ndim != 2 or logits.shape[1] < class_count:

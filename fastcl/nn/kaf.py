@@ -63,6 +63,11 @@ class KAF(nn.Module):
             self.alpha.copy_(self._fitted)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Applies each unit's activation, and keeps only its input for the backward pass.
+
+        Args:
+            x: Floats of any shape, with `units` entries in dimension `dim`.
+        """
         check_dense("x", x)
         if not x.is_floating_point():
             raise TypeError(f"x must have a floating-point dtype, got {x.dtype}")

@@ -64,6 +64,7 @@ class LMN(nn.Module):
 
     @property
     def stable_memory(self) -> bool:
+        """Whether it has the stable form."""
         return self.scales is not None
 
     @torch.no_grad()
@@ -81,17 +82,27 @@ class LMN(nn.Module):
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, m0: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The memory at each step [B, T, M], and at each sequence's end [B, M]."""
+        """Gives the memory at each step, `[B, T, M]`, and at each sequence's end, `[B, M]`.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            m0: The memory before the first step, `[B, M]`. By default it is zero.
+        """
         memory, _, last = self.states(x, lengths, m0)
         return memory, last
 
     def advance(
         self, x: Tensor, state: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Goes on from the `state` of an earlier call, so that a sequence can come in pieces.
+        """Goes on from an earlier call, so that a sequence can come in parts.
 
-        Returns the memory at each step [B, T, M], and the new state. That is the last memory
-        [B, M], in at least float32, and gradients flow through it.
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            state: What the last call returned, or None at the start of a sequence.
+
+        Returns:
+            The memory at each step, `[B, T, M]`, and the new state. That is the last memory,
+            `[B, M]`, in at least float32, and gradients flow through it.
 
         Example:
             >>> layer, x = LMN(3, 8), torch.randn(2, 10, 3)
@@ -106,11 +117,15 @@ class LMN(nn.Module):
     def states(
         self, x: Tensor, lengths: Tensor | None = None, m0: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`memory`, `hidden` and `last`, as `fastcl.ops.lmn` returns them."""
+        """Gives `memory`, `hidden` and `last`, as `fastcl.ops.lmn` returns them.
+
+        Args:
+            x, lengths, m0: As for `forward`.
+        """
         return lmn(x, *self.weights(), m0=m0, lengths=lengths)
 
     def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """The six that `fastcl.ops.lmn` takes. In the paper's form they are the parameters."""
+        """Gives the six that `fastcl.ops.lmn` takes, which in the paper's form are parameters."""
         weights = attributes(self, "w_xh", "w_mh", "w_hm", "w_mm", "b_h", "b_m")
         scales = self.scales
         if scales is None:
@@ -132,7 +147,7 @@ class LMN(nn.Module):
         self.scales, self._contraction = None, Contraction()
 
     def orthogonality_penalty(self) -> Tensor:
-        """The squared Frobenius norm of `w_mm w_mm' - I`. The GIM paper weights it by 0.1."""
+        """Gives the squared Frobenius norm of `w_mm w_mm' - I`. The GIM paper weights it by 0.1."""
         w_mm = widened(self.w_mm)
         with without_autocast(w_mm.device):
             identity = torch.eye(self.memory_size, dtype=w_mm.dtype, device=w_mm.device)

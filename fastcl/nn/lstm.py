@@ -43,9 +43,12 @@ class LSTM(nn.Module):
 
     @classmethod
     def from_torch(cls, lstm: nn.LSTM) -> Self:
-        """Copies an `nn.LSTM` of one layer, with its dtype and device.
+        """Makes a layer from a copy of torch's, with its dtype and device.
 
         The copy always takes the batch first. It has one bias, which is the sum of torch's two.
+
+        Args:
+            lstm: An `nn.LSTM` of one layer and one direction, with no projection.
         """
         check_torch_lstm("lstm", lstm)
         with torch.device("meta"):  # Draws no random numbers.
@@ -55,17 +58,26 @@ class LSTM(nn.Module):
         return copy.train(lstm.training)
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output at each step [B, T, H], and at each sequence's end [B, H]."""
+        """Gives the output at each step, `[B, T, H]`, and at each sequence's end, `[B, H]`.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         outputs, (last, _) = self.advance(x, lengths=lengths)
         return outputs, cast(last, outputs.dtype)
 
     def advance(
         self, x: Tensor, state: State | None = None, *, lengths: Tensor | None = None
     ) -> tuple[Tensor, State]:
-        """Goes on from the `state` of an earlier call, so that a sequence can come in pieces.
+        """Goes on from an earlier call, so that a sequence can come in parts.
 
-        Returns the outputs [B, T, H], and the new state `(h, c)`. Each of those is [B, H], in at
-        least float32, and gradients flow through them.
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            state: What the last call returned, or None at the start of a sequence.
+
+        Returns:
+            The outputs, `[B, T, H]`, and the new state `(h, c)`. Each of those is `[B, H]`, in at
+            least float32, and gradients flow through them.
 
         Example:
             >>> layer, x = LSTM(3, 8), torch.randn(2, 10, 3)

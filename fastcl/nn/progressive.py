@@ -74,10 +74,15 @@ class ProgressiveRNN(GrowingModule):
 
     @property
     def task_count(self) -> int:
+        """The number of modules."""
         return len(self.cells)
 
     def add_task(self, output_size: int) -> None:
-        """Freezes the present modules, and adds one with `output_size` outputs."""
+        """Freezes the present modules, and adds one.
+
+        Args:
+            output_size: The outputs of its head.
+        """
         output_size = checked_count("output_size", output_size)
         D, H = self.input_size, self.hidden_size
         cell: nn.Module
@@ -109,9 +114,12 @@ class ProgressiveRNN(GrowingModule):
         *,
         per_step: bool = False,
     ) -> Tensor:
-        """The outputs of module `task`, by default the newest, at each sequence's end: [B, C].
+        """Gives the outputs of one module at each sequence's end, `[B, C]`.
 
-        With `per_step`, those of every step: [B, T, C], zero past each end.
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+            task: The index of that module. By default it is the newest.
+            per_step: Whether to give those of every step, `[B, T, C]`, with zeros past each end.
         """
         self._check_input(x)
         task = self.task_count - 1 if task is None else checked_index("task", task, self.task_count)
@@ -124,7 +132,11 @@ class ProgressiveRNN(GrowingModule):
         )
 
     def every_output(self, x: Tensor, lengths: Tensor | None = None) -> list[Tensor]:
-        """What `forward` gives for each task in turn, from one pass through the stack."""
+        """Gives what `forward` gives for each task in turn, from one pass through the stack.
+
+        Args:
+            x, lengths: Sequences `[B, T, D]`, and optionally the number of steps of each, `[B]`.
+        """
         self._check_input(x)
         lateral: list[Tensor] = []
         outputs = []
@@ -159,7 +171,7 @@ class ProgressiveRNN(GrowingModule):
             in_use.discard(task)
 
     def orthogonality_penalty(self) -> Tensor:
-        """`LMN.orthogonality_penalty` of the newest module; zero for LSTM cells."""
+        """Gives `LMN.orthogonality_penalty` of the newest module, or zero for LSTM cells."""
         newest: Any = self.cells[-1] if self.cells else None
         return self._placement.new_zeros(()) if newest is None else newest.orthogonality_penalty()
 

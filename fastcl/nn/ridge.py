@@ -54,17 +54,23 @@ class RidgeHead(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """[F, C]."""
+        """The solved weights, `[F, C]`."""
         return self._solved()[0]
 
     @property
     def bias(self) -> Tensor:
-        """[C]."""
+        """The solved bias, `[C]`."""
         return self._solved()[1]
 
     @cpu_by_default()
     def add(self, features: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
-        """Learns `features` [B, F]. `labels` [B] count from 0, and each new one gets its column."""
+        """Learns a batch.
+
+        Args:
+            features: The samples, `[B, F]`.
+            labels: Their classes, `[B]`, counted from 0. Each new one gets its column.
+            weights: How many times each sample counts, `[B]`. By default it is once.
+        """
         self._check(features)
         check_per_sample("labels", labels, len(features))
         x, labels = features.detach().cpu().double(), labels.to("cpu", torch.int64)
@@ -82,39 +88,60 @@ class RidgeHead(nn.Module):
 
     @cpu_by_default()
     def merge(self, other: "RidgeHead") -> None:
-        """Adds all that `other` has learned."""
+        """Adds all that another head has learned.
+
+        Args:
+            other: A head of the same width.
+        """
         ours, theirs = self._paired_with(other)
         self._adopt(ours + theirs)
 
     @cpu_by_default()
     def subtract(self, other: "RidgeHead") -> None:
-        """Takes that away again, or raises if the sums show that it was never learned."""
+        """Takes away all that another head has learned.
+
+        Args:
+            other: A head whose samples this one holds. It is refused if the sums show otherwise.
+        """
         ours, theirs = self._paired_with(other)
         self._adopt(ours - theirs)
 
     def decay(self, factor: float) -> None:
-        """Multiplies the weight of every sample so far."""
+        """Multiplies the weight of every sample so far.
+
+        Args:
+            factor: A number above 0.
+        """
         self._adopt(self._sums * checked_positive("factor", factor))
 
     @cpu_by_default()
     def relabel(self, targets: Sequence[int], count: int) -> None:
-        """Label k becomes `targets[k]`, of `count`. Equal targets join, and -1 removes a class."""
+        """Renames, joins or removes classes.
+
+        Args:
+            targets: Label k becomes `targets[k]`. Equal targets join, and -1 removes a class.
+            count: How many labels there are afterwards.
+        """
         known = len(self._sums.classes)
         every = [*targets, *(known - len(targets)) * [-1]]
         self._adopt(_with_classes(self._sums, len(every)).relabelled(every, count))
 
     def forward(self, features: Tensor) -> Tensor:
-        """Scores [B, C], near 1 for the right label and 0 for the others."""
+        """Gives scores `[B, C]`, near 1 for the right label and near 0 for the others.
+
+        Args:
+            features: The samples, `[B, F]`.
+        """
         self._check(features)
         weight, bias = (part.to(features.dtype).to(features.device) for part in self._solved())
         return torch.addmm(bias, features, weight)
 
     def blank(self) -> Self:
-        """A head with the same settings, which has learned nothing."""
+        """Gives a head with the same settings, which has learned nothing."""
         return type(self)(self.features, self.ridge, standardize=self.standardize)
 
     def copy(self) -> Self:
-        """An independent head with the same state, at no cost."""
+        """Gives an independent head with the same state, at no cost."""
         other = self.blank()
         other._adopt(self._sums, self._solver, self._solution)
         return other

@@ -21,14 +21,15 @@ _choice = _Choice()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Chooses how ops run on this thread, overriding the variable `FASTCL_BACKEND`.
+    """A context that chooses how ops run on this thread, overriding the variable `FASTCL_BACKEND`.
 
-    - `"auto"`: a kernel where one serves the call and is the faster, else the PyTorch reference.
-    - `"native"`: a kernel; raises `RuntimeError` where none serves.
-    - `"torch"`: the PyTorch reference.
+    A backward pass always follows the choice that its forward pass made. So does the second run of
+    a function under `torch.utils.checkpoint` with `use_reentrant=False`.
 
-    A backward pass always follows the choice that its forward pass made. So does the second
-    run of a function under `torch.utils.checkpoint` with `use_reentrant=False`.
+    Args:
+        name: `"auto"` takes a kernel where one serves the call and is the faster, and else the
+            PyTorch reference. `"native"` takes a kernel, and raises `RuntimeError` where none
+            serves. `"torch"` takes the reference.
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {name!r}")

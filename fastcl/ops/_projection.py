@@ -29,16 +29,21 @@ def gem_project(
 ) -> Tensor:
     """Returns the vector nearest to `grad` that opposes no row of `memory_grads`.
 
-    With g = `grad` [P] and G = `memory_grads` [K, P]: if no entry of G g is negative, the result
-    is a copy of g. Otherwise it is g + G'v, where v minimises
+    With g = `grad` and G = `memory_grads`: if no entry of G g is negative, the result is a copy of
+    g. Otherwise it is g + G'v, where v minimises
 
         v'(G G' + ridge I) v / 2 + (G g)'v   over v >= margin.
 
     The defaults give the exact projection, whatever the scale and rank of G. The GEM paper's
     runs use `margin=0.5, ridge=1e-3`. The result is detached, and non-finite if an input is.
 
-    With `out` [P], the result is written there and returned, which saves a fresh vector of P.
-    That may be `grad` itself, but must otherwise share no memory with the inputs.
+    Args:
+        grad: The gradient of the present task, `[P]`.
+        memory_grads: One gradient for each past task, `[K, P]`.
+        margin: The least share of each row that is added, once any row is opposed.
+        ridge: What is added to the diagonal of G G'.
+        out: Where to write the result, `[P]`, which saves a fresh vector. It may be `grad` itself,
+            but must otherwise share no memory with the inputs.
     """
     check_tensors(("grad", grad, "P"), ("memory_grads", memory_grads, "KP"))
     margin, ridge = checked_non_negative("margin", margin), checked_non_negative("ridge", ridge)

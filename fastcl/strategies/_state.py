@@ -43,17 +43,23 @@ class Resumable:
 
     @property
     def generator(self) -> torch.Generator:
-        """A CPU generator that is saved with the state. Ranks share it after an `end_task`."""
+        """A CPU generator that is saved with the state, so that a resumed run repeats its draws.
+
+        Ranks share it after an `end_task`.
+        """
         return self._generator
 
     def named_parameters(self) -> dict[str, Tensor]:
-        """The model's, under names that no wrapper changes."""
+        """Gives a dict of the model's parameters, under names that no wrapper changes."""
         parameters = parameters_by_name(self.bound_model.module)
         self._names.follow(parameters, self._kept_by_name())
         return parameters
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's tensors and plain values, without the model or our own arguments."""
+        """Gives this rank's state, as tensors and plain values.
+
+        It holds neither the model nor the strategy's arguments, and it may hold your samples.
+        """
         if not self.bound_model.sharding and sharding_of(self.bound_model.module):
             raise TypeError("on a sharded model, use save_checkpoint and load_checkpoint")
         state = self._whole_state()
@@ -63,7 +69,11 @@ class Resumable:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resumes from `state_dict`. If it fails, nothing has changed."""
+        """Resumes from a saved state. If it fails, nothing has changed.
+
+        Args:
+            state: What `state_dict` gave, for a strategy of the same class and arguments.
+        """
         _check_source(type(self), state)
         if state.get("unsaved") and not overrides(type(self), "load_state_dict"):
             warn_of_unsaved(type(self).__name__, state["unsaved"])
@@ -75,9 +85,11 @@ class Resumable:
             self._load_whole_state(state)
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the state of all ranks through `torch.distributed.checkpoint`. Collective.
+        """Writes the state of all ranks, as a sharded model needs. It is collective.
 
-        An earlier checkpoint in `folder` is replaced whole. A folder with other files is refused.
+        Args:
+            folder: A folder that all ranks can reach. An earlier checkpoint there is replaced
+                whole, and a folder with other files is refused.
         """
         with self._collective():
             ranks = self.bound_model.ranks
@@ -85,21 +97,30 @@ class Resumable:
             _checkpoint.write(Path(folder), state, self.named_parameters(), ranks)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> None:
-        """Resumes from `save_checkpoint`, on any number of ranks, sharded or not. Collective."""
+        """Resumes on any number of ranks, sharded or not. It is collective.
+
+        Args:
+            folder: What `save_checkpoint` wrote.
+        """
         with outside_inference_mode(), self._collective():
             parameters, ranks = self.named_parameters(), self.bound_model.ranks
             state = ranks.together(lambda: _checkpoint.read(Path(folder), parameters, ranks))
             self.load_state_dict(state)
 
     def get_extra_state(self) -> Any:
-        """What a resumed run needs: tensors and plain values, in any nest of lists and dicts.
+        """Override this to return what a resumed run of your method needs.
 
-        Attributes that are a `Reservoir` are saved without this.
+        That is tensors, numbers and strings, in any nest of lists and dicts, which are copied. An
+        attribute that is a `Reservoir` is saved without it.
         """
         return None
 
     def set_extra_state(self, state: Any) -> None:
-        """Takes back what `get_extra_state` gave. Its tensors may be on another device."""
+        """Override this to take that back, when a state is loaded.
+
+        Args:
+            state: What `get_extra_state` returned. Its tensors may be on another device.
+        """
         raise ValueError(f"{type(self).__name__} must define set_extra_state to load its state")
 
     # The built-in methods override these three.

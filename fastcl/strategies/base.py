@@ -35,7 +35,7 @@ _HOOKS = "penalty", "before_step", "after_step", "end_task"
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of `Strategy`, which every method accepts."""
+    """The type of the keywords that every strategy accepts. `Strategy` describes each."""
 
     forward: Forward | None
     loss: LossFunction | None
@@ -74,18 +74,20 @@ def _check_shardable(cls: type["Strategy"]) -> None:
     if not cls.is_shardable and any(not hook.__module__.startswith("fastcl.") for hook in hooks):
         raise TypeError(
             f"the hooks of {cls.__name__} would see only this rank's shard of each parameter; if "
-            "they allow that, set is_shardable = True, as docs/own-method.md explains"
+            "they allow that, set is_shardable = True, as docs/guide/own-method.md explains"
         )
 
 
 class Strategy(Resumable):
-    """A continual-learning method, as hooks around the user's own optimizer step.
+    """A continual-learning method, as hooks around your own optimizer step.
 
-    Call `step` on each batch and `end_task` after each task. A loop with accumulation, clipping
-    or a gradient scaler calls the parts of `step` instead.
+    Call `step` on each batch and `end_task` after each task. A loop with accumulation, clipping or
+    a gradient scaler calls the parts of `step` instead: `penalty`, `before_step` and `after_step`.
+    Among several processes, or *ranks*, all of those are *collective*, which means that every rank
+    must call them together.
 
     A method of your own overrides any of `penalty`, `before_step`, `after_step`, `remember_task`,
-    `get_extra_state` and `set_extra_state`. `docs/own-method.md` writes one out.
+    `get_extra_state` and `set_extra_state`.
 
     Args:
         model: Any module: also compiled, in `DistributedDataParallel`, or under `fully_shard`.
@@ -101,6 +103,13 @@ class Strategy(Resumable):
             a memory keeps whole batches.
         batch_format: A `BatchFormat` with what you know about the batches, so that no probe runs.
 
+    Attributes:
+        tasks_done: The number of finished tasks.
+        is_penalty_over_batch: Set this on a subclass whose penalty is a mean over the current
+            batch. `ContinualTrainer` then weighs it by the batch's labels, like the loss.
+        is_shardable: Set this on a subclass whose hooks are right when each parameter is this
+            rank's shard. Until then, it is refused on a sharded model.
+
     Example:
         >>> class Decay(Strategy):
         ...     def penalty(self, batch):
@@ -110,9 +119,7 @@ class Strategy(Resumable):
         torch.Size([])
     """
 
-    # If so, a trainer weighs it by the batch's labels, like the loss.
     is_penalty_over_batch = False
-    # Whether a subclass's own hooks are right when each parameter is this rank's shard.
     is_shardable = False
     _needs_ranks = True
     _penalty_reads_batch = False  # That of a user's own subclass may.
@@ -148,7 +155,7 @@ class Strategy(Resumable):
 
     @property
     def model(self) -> nn.Module:
-        """Assign the new wrapper here after wrapping the model anew."""
+        """The model that it protects. After you wrap the model anew, assign the wrapper here."""
         return self.bound_model.model
 
     @model.setter
@@ -162,6 +169,7 @@ class Strategy(Resumable):
 
     @property
     def process_group(self) -> Any:
+        """The ranks that train together, as they were given. Assign a group to change them."""
         return self.bound_model.process_group
 
     @process_group.setter
@@ -179,7 +187,7 @@ class Strategy(Resumable):
 
     @property
     def steps_per_batch(self) -> int:
-        """The optimizer steps that `step` takes."""
+        """How many optimizer steps one call of `step` takes."""
         return 1
 
     @property
@@ -192,7 +200,14 @@ class Strategy(Resumable):
         return getattr(self.penalty, "__func__", None) is not Strategy.penalty
 
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
-        """One optimizer step on `batch`. Returns the loss with its penalty, detached."""
+        """Takes one optimizer step, and returns the loss with its penalty, detached.
+
+        It clears the gradients, runs the model and the backward pass, and calls the hooks.
+
+        Args:
+            batch: One batch, as your loader yields it.
+            optimizer: Any optimizer over the model's parameters.
+        """
         if not self._has_penalty:  # Adding zero takes time.
             return self._optimize(lambda: self._batch_loss(batch), optimizer)
         given = self.bound_model.for_penalty(batch)
@@ -200,23 +215,28 @@ class Strategy(Resumable):
 
     @_collective
     def penalty(self, batch: Batch) -> Tensor:
-        """A 0-d tensor to add to the loss of `batch`."""
+        """Gives a 0-d tensor to add to the loss, before the backward pass.
+
+        Args:
+            batch: The batch or the micro-batch whose loss it is added to.
+        """
         return torch.zeros((), device=self.bound_model.device)
 
     @_collective
     def before_step(self) -> None:
-        """Call when the gradients are complete and unscaled, before clipping them. Collective."""
+        """Call this when the gradients are complete and unscaled, and before you clip them."""
         self.bound_model.steps_begun += 1
 
     @_collective
     def after_step(self) -> None:
-        """Call after the optimizer's step."""
+        """Call this after the optimizer's step."""
 
     @_collective
     def end_task(self, loader: Iterable[Batch]) -> None:
-        """Records what must be kept of the task in `loader`. If it fails, nothing has changed.
+        """Ends a task, and records what must be kept of it. If it fails, nothing has changed.
 
-        Collective: each rank passes its own shard, which may be empty.
+        Args:
+            loader: The task's training batches. Each rank passes its own shard, which may be empty.
         """
         generator_state, ranks = self._generator.get_state(), self.bound_model.ranks
         try:
@@ -237,24 +257,44 @@ class Strategy(Resumable):
         self._adapters = Adapters(self.bound_model.module)
 
     def remember_task(self, loader: Iterable[Batch]) -> None:
-        """Keeps what the method needs of a finished task.
+        """Override this to keep what your method needs of a finished task.
 
         `end_task` calls it before `tasks_done` grows, and puts back the saved state if it raises.
-        Autocast is off, except within `run_model`. The batches are as the loader yields them.
+        Autocast is off, except within `run_model`.
+
+        Args:
+            loader: What `end_task` was given.
         """
 
     # What a method may call. These see the module inside any wrapper, as every extra pass should.
 
     def run_model(self, batch: Batch) -> Any:
-        """The model's output on `batch`, through the user's `forward`."""
+        """Gives the model's output, through the strategy's `forward`.
+
+        It runs the module inside any wrapper, in the precision of training.
+
+        Args:
+            batch: One batch, as your loader yields it.
+        """
         return self.bound_model.call(self.bound_model.forward, copied(batch))
 
     def scored_outputs(self, batch: Batch) -> Tensor:
-        """The same as floats [B, ...], with NaN for masked logits and for ignored positions."""
+        """Gives the output of `run_model` as floats `[B, ...]`, with the samples first.
+
+        Masked logits are NaN, and so are the positions that the loss ignores.
+
+        Args:
+            batch: One batch, as your loader yields it.
+        """
         return self.bound_model.scored_outputs(batch, type(self).__name__)
 
     def compute_loss(self, output: Any, batch: Batch) -> Tensor:
-        """The user's mean loss, as a 0-d tensor."""
+        """Gives the mean loss as a 0-d tensor, through the strategy's `loss`.
+
+        Args:
+            output: What `run_model` gave.
+            batch: The batch that it ran on.
+        """
         return self.bound_model.loss_of(output, batch)
 
     def extra_pass(self) -> contextlib.AbstractContextManager[None]:

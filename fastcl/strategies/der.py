@@ -28,6 +28,9 @@ class DERPlusPlus(Strategy):
         collate, chunk_size: As for `Reservoir`.
         options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
+    Attributes:
+        memory: The `Reservoir` that holds its samples.
+
     Example:
         >>> import torch
         >>> model = torch.nn.Linear(4, 3)

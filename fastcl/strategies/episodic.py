@@ -78,6 +78,7 @@ class EpisodicStrategy(Strategy):
 
     @property
     def chunk_size(self) -> int:
+        """The most remembered samples that go through the model at once."""
         return self._chunk_size.value
 
     def step(self, batch: Batch, optimizer: torch.optim.Optimizer) -> Tensor:
@@ -89,10 +90,14 @@ class EpisodicStrategy(Strategy):
         return super().penalty(batch)
 
     def draw(self, count: int, task: int | None = None) -> Draw:
-        """Up to `count` different samples of one finished task, or by default of them all.
+        """Gives a `Draw` of remembered samples, chosen at random.
 
         The same arguments give the same draw until the next optimizer step, so accumulating
         micro-batches changes no result.
+
+        Args:
+            count: The most samples to draw. No sample is drawn twice.
+            task: The finished task to draw from, counted from 0. By default it is all of them.
         """
         count = checked_count("count", count)
         memories = self._memories if task is None else [self._memory_of(task)]

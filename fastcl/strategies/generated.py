@@ -113,13 +113,17 @@ class GeneratedReplay(Strategy):
         return True
 
     def sample(self) -> None:
-        """Samples now, so that the model is protected as it is now. Collective."""
+        """Samples its texts now, so that the model is protected as it is now. It is collective."""
         self.bound_model.note_precision(is_training=False)
         with self._collective():
             self._sample()
 
     def batches(self, batch_size: int = 8) -> list[dict[str, Tensor]]:
-        """The texts with their labels, on the CPU, as general data for another strategy."""
+        """Gives the texts with their labels, on the CPU, as general data for another strategy.
+
+        Args:
+            batch_size: The texts in each batch.
+        """
         if not self._texts:
             self.bound_model.note_precision(is_training=False)
             with self._collective():

@@ -22,6 +22,9 @@ class OnlineReplay(Strategy):
         collate, chunk_size: As for `Reservoir`.
         options: The keywords of `Strategy`, such as `forward`, `loss` and `seed`.
 
+    Attributes:
+        memory: The `Reservoir` that holds its samples.
+
     Example:
         >>> import torch
         >>> model = torch.nn.Linear(4, 3)

@@ -30,7 +30,7 @@ def write_table(path, labels, seed=0, order=(0, 1, 2), count=6):
 @pytest.fixture
 def model(capsys):
     out, _ = run(capsys, f"learn m.pt {write_table('a.csv', ['wave', '007'])}")
-    assert "Read 12 sequences of 5 to 11 steps and 3 features: x, y, air." in out
+    assert "Read 12 sequences of 5 to 11 steps and 3 channels: x, y, air." in out
     return Path("m.pt")
 
 
@@ -40,7 +40,7 @@ def test_next_months_classes_join_the_old_ones(model, capsys):
     out, err = run(capsys, f"learn m.pt b_train.csv --test {write_table('c.csv', LEVELS, 2)}")
     assert "New classes: =1+1 (6), NA (6)\nMore of known classes: wave (6)" in out
     assert all(line in out for line in ("007   100.0% of 6", "café    0.0% of 6, not learned"))
-    assert "100%" in err
+    assert not err
 
     out, _ = run(capsys, "predict m.pt c.csv --novelty")
     assert column(out, "label")[:4] == ["wave", "007", "NA", "'=1+1"]

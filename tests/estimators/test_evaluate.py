@@ -217,9 +217,9 @@ def test_long_work_shows_its_progress(like, capsys, monkeypatch):
     assert "Reading" not in run(capsys, learn).err
     monkeypatch.setattr("fastcl._progress.QUIET_SECONDS", 0)
     err = run(capsys, "predict m.pt data").err + run(capsys, "unlearn m.pt data/run").err
-    assert all(
-        f"{work} 100%" in err for work in ("Reading", "Reading files", "Predicting", "Unlearning")
-    )
+    err += run(capsys, "learn m.pt data/run --class run").err
+    for work in ("Reading", "Reading files", "Predicting", "Unlearning", "Learning"):
+        assert f"{work} 100%" in err
 
 
 def test_the_operators_are_there_once_torch_and_fastcl_are():

@@ -160,7 +160,7 @@ def test_run_shows_the_shape_that_it_read(capsys):
     np.savez("a.npz", x=np.random.default_rng(0).normal(size=(20, 3, 105)), y=np.arange(20) % 2)
     assert main(["run", "a.npz", "--steps", "1", "--method", "naive"]) == 0
     out = capsys.readouterr().out
-    assert "Read 16 sequences of 3 steps and 105 features for training, and 4 for testing." in out
+    assert "Read 16 sequences of 3 steps and 105 channels for training, and 4 for testing." in out
     assert "If not, save x as [N, T, D]" in out
 
 

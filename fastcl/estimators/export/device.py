@@ -12,7 +12,7 @@ MOST_VALUES = 2**15 - 1  # in a window, so that every index fits 16 bits
 
 
 class DeviceSizes(NamedTuple):
-    """What a compact classifier needs on a device, beside about 10 kB of code. Sizes are in bytes.
+    """What a compact classifier needs on a device, beside its code. Sizes are in bytes.
 
     Attributes:
         flash: The constants that predicting reads.

@@ -47,7 +47,12 @@ class SavedModel:
     longest: int | None = None
 
     def predict(self, x: Tensor, lengths: Tensor | None = None) -> list[str]:
-        """The label of each sequence in `x` [B, T, D], which is in the units of the data file."""
+        """Gives the label of each sequence, as the data file spells it.
+
+        Args:
+            x: Sequences `[B, T, D]`, in the units of the data file.
+            lengths: The number of steps of each, `[B]`, if they are padded.
+        """
         labels = self.gim.predict(self.inputs(x), lengths)
         steps = torch.full((len(x),), x.shape[1]) if lengths is None else lengths
         if warning := warning_of_lengths(steps, self.longest):
@@ -55,13 +60,22 @@ class SavedModel:
         return [self.class_names[label] for label in labels]
 
     def inputs(self, x: Tensor) -> Tensor:
-        """`x` as the GIM reads it: scaled, and on its device."""
+        """Gives sequences as the GIM reads them: scaled, and on its device.
+
+        Args:
+            x: Sequences `[B, T, D]`, in the units of the data file.
+        """
         features = self.gim.experts.input_size
         if x.ndim != 3 or x.shape[2] != features:
             raise ValueError(f"x must have shape [B, T, {features}], got {list(x.shape)}")
         return self.scaling(x).to(self.gim.classes.device)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file for `load_model`, whole or not at all.
+
+        Args:
+            path: The file to write or to replace.
+        """
         gim = copy.deepcopy(self.gim)
         settle_memories(gim)
         content = {
@@ -86,7 +100,12 @@ def warning_of_lengths(lengths: Tensor, longest: int | None) -> str:
 
 
 def load_model(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> SavedModel:
-    """Reads a `model-*.pt`, given the file or the folder of a run that saved just one."""
+    """Opens a GIM that a run has saved.
+
+    Args:
+        path: A `model-*.pt`, or the folder of a run that saved just one.
+        device: Where it is to predict.
+    """
     file = model_file(Path(path))
     content = load_tensors(file, "model", MODEL_FORMAT, classifier=None)
     if content["kind"] != "model":

@@ -12,8 +12,7 @@ class ImageClassifier(EncodingClassifier):
     """Classifies photos through an encoder, and goes on learning. It needs the extra `images`.
 
     `X` is a list of paths, Pillow images or arrays. An array is `[H, W]`, or has 1, 3 or 4 channels
-    last or first. Its white is 1 for floats, 65,535 for uint16, and 255 for other integers. The
-    classifier has the calls of `FeatureClassifier`.
+    last or first. Its white is 1 for floats, 65,535 for uint16, and 255 for other integers.
 
     Args:
         encoder: A vision model for transformers: a folder, or a name on the Hugging Face Hub with

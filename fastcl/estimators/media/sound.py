@@ -29,14 +29,14 @@ class SoundClassifier(Classifier):
 
     `X` is a list of paths or waveforms, or an array `[N, T]`. A file may have any rate, and needs
     the extra `sound`. A waveform is `[T]`, or has its channels last or first, and must have the
-    model's `rate`. The classifier has the calls of an analytic `SequenceClassifier`.
+    model's `rate`.
 
     Args:
         rate: The samples in a second, in Hz. The model hears frequencies up to half of that.
         features: The random features. The model grows with their square.
         max_novelty: Above this `novelty`, a sample is of no known class. `save` keeps it.
         random_state: Seeds the random features.
-        verbose: Whether to show a progress bar.
+        verbose: Whether to show a progress bar, once learning has taken two seconds.
 
     Example:
         >>> t = np.arange(8000) / 16000
@@ -83,7 +83,7 @@ class SoundClassifier(Classifier):
         return _SoundStream(self, size * cepstrum.step, stride * cepstrum.step, smoothing)
 
     def usual_ranges(self) -> None:
-        """A sound has no channels to measure."""
+        """Gives None, since a sound has no channels to measure."""
         self._taught()
 
     def has_features_of(self, other: Classifier) -> bool:

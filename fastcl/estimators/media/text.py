@@ -11,7 +11,7 @@ from fastcl.estimators.media.encoding import FEATURES, EncodingClassifier, Locat
 class TextClassifier(EncodingClassifier):
     """Classifies texts through a frozen encoder, and goes on learning. It needs the extra `text`.
 
-    `X` is a list or a column of strings. It has the calls of `FeatureClassifier`.
+    `X` is a list or a column of strings.
 
     Args:
         encoder: A model for sentence-transformers: a folder, or a name on the Hugging Face Hub with

@@ -18,7 +18,7 @@ from fastcl.strategies._memory.pieces import piecewise
 
 
 class Draw:
-    """What `Reservoir.draw` and `EpisodicStrategy.draw` return.
+    """Some remembered samples, as `Reservoir.draw` and `EpisodicStrategy.draw` give them.
 
     The samples may take several passes, and lie on several ranks. Both means weigh those parts, and
     can be added to a penalty as they are. An empty draw gives zero.
@@ -55,21 +55,23 @@ class Draw:
         self._counts = None if self._counts is None else self._label_counts()
 
     def batches(self) -> list[Batch]:
-        """This rank's samples, on the model's device."""
+        """Gives this rank's samples as a list of batches, on the model's device."""
         return [*map(self._batch, range(len(self.chunks)))]
 
     def mean_loss(self) -> Tensor:
-        """The strategy's loss, in the model's own mode. No BatchNorm statistic moves."""
+        """Gives the strategy's loss, in the model's own mode. No BatchNorm statistic moves."""
         # BatchNorm cannot train on one sample that was cut from its batch.
         is_any_alone = any(chunk.size == 1 and chunk.dims for chunk in self.chunks)
         with self._model.extra_pass("own with running statistics" if is_any_alone else "own"):
             return as_penalty(self._share_of_loss(), self._model)
 
     def mean(self, measure: Callable[[Batch, Tensor | None], Tensor]) -> Tensor:
-        """The mean of anything, in eval mode. `measure(batch, notes)` gives it for one batch.
+        """Gives the mean of any measure over the samples, in eval mode.
 
-        `notes` has one row per sample from the reservoir's `annotate`, or is None without that.
-        With several batches, it may be called again during backward, so that one graph is held.
+        Args:
+            measure: `measure(batch, notes)` gives the mean for one batch. `notes` has a row for
+                each sample from the reservoir's `annotate`, or is None without that. With several
+                batches, it may be called again during backward, so that only one graph is held.
         """
         notes: Sequence[Tensor | None] = self._notes or [None] * len(self.chunks)
 

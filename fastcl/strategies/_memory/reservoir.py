@@ -103,12 +103,16 @@ class Reservoir:
 
     @property
     def chunk_size(self) -> int:
+        """The most remembered samples that go through the model at once."""
         return self._chunk_size.value
 
     def offer(self, batch: Batch) -> None:
-        """Holds a copy of `batch` for the next `commit`.
+        """Holds a copy of a batch for the next `commit`.
 
         With gradients off it does nothing, so that a validation batch never enters the memory.
+
+        Args:
+            batch: What the strategy's `penalty` was given.
         """
         if torch.is_grad_enabled() and not self._model.is_repeating:
             self._step.get(self._model, self._start_step)
@@ -142,16 +146,20 @@ class Reservoir:
         self._draws.clear()
 
     def draw(self, count: int, name: Hashable = None) -> Draw:
-        """Up to `count` different samples. Another `name` gives an independent draw.
+        """Gives a `Draw` of remembered samples, chosen at random.
 
         The same arguments give the same draw until the next optimizer step, so accumulating
         micro-batches changes no result.
+
+        Args:
+            count: The most samples to draw. No sample is drawn twice.
+            name: Tells the draws of one step apart. Another name gives an independent draw.
         """
         count = checked_count("count", count)
         return self._draws[count, name].get(self._model, lambda: self._draw(count))
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's samples, in tensors and plain values."""
+        """Gives this rank's samples, as tensors and plain values."""
         return {
             "capacity": self.capacity,
             "seen": self._seen,
@@ -164,7 +172,11 @@ class Reservoir:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resumes from `state_dict`. If it fails, nothing has changed."""
+        """Resumes from a saved state. If it fails, nothing has changed.
+
+        Args:
+            state: What `state_dict` gave.
+        """
         if state["capacity"] != self.capacity:
             raise ValueError(f"state has the capacity {state['capacity']}, not {self.capacity}")
         seen = checked_integer("seen", state["seen"])
