@@ -27,10 +27,15 @@ AVALANCHE_TORCH := torch==2.14.1 torchvision==0.29.1
 BENCH := -m pytest -q --benchmark-max-time 0.3 --benchmark-columns min,median,iqr,rounds
 TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2
 
-.PHONY: demo test test-deep test-installs bench bench-peers results gpu-check lint format
+.PHONY: demo docs test test-deep test-installs bench bench-peers results gpu-check lint format
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/add_classes.py
+
+# Rewrites the generated pages of docs/reference, and builds the site in build/site.
+docs: $(DEVELOPING)
+	$(BIN)/python -m scripts.manual.reference
+	$(BIN)/mkdocs build
 
 test: $(DEVELOPING)
 	$(TEST) --dist worksteal
@@ -46,7 +51,7 @@ test-installs:
 bench: $(BENCHING)
 	$(BIN)/python $(BENCH) --rounds 4 --benchmark-min-rounds 3 $(OPTIONS) bench
 
-# Rewrites the table and the chart in docs/performance.md. DATA is the folder of MNIST.
+# Rewrites the table and the chart in docs/background/performance.md. DATA is the folder of MNIST.
 bench-peers: $(BENCHING) $(VENV)/.with-peers $(AVALANCHE_VENV)/.installed
 	mkdir -p build/bench
 	$(BIN)/python $(BENCH) --peers $(OPTIONS) bench --benchmark-json build/bench/main.json
@@ -54,7 +59,7 @@ bench-peers: $(BENCHING) $(VENV)/.with-peers $(AVALANCHE_VENV)/.installed
 		$(if $(DATA),--data $(DATA)) --benchmark-json build/bench/gem.json
 	$(BIN)/python bench/publish.py build/bench/main.json build/bench/gem.json
 
-# Rewrites the tables in docs/results.md. OPTIONS go to the script, as in OPTIONS='copy --afresh'.
+# Rewrites the tables in docs/background/results.md. OPTIONS go to the script, as in OPTIONS='copy --afresh'.
 results: $(DEVELOPING)
 	$(BIN)/python -m bench.results $(if $(DATA),--data $(DATA)) $(OPTIONS)
 

@@ -1,4 +1,4 @@
-"""Writes the table and the chart of docs/performance.md from files that `--benchmark-json` made.
+"""Writes the table and the chart of the page on performance, from files of `--benchmark-json`.
 
 python bench/publish.py FILE...
 """
@@ -12,7 +12,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from table import as_markdown, three_digits
 
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
+PAGE = Path(__file__).parents[1] / "docs/background/performance.md"
 START, END = "<!-- bench/publish.py writes from here -->", "<!-- to here -->"
 
 

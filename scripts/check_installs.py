@@ -8,9 +8,7 @@ to its environment.
 """
 
 import argparse
-import csv
 import json
-import math
 import os
 import shutil
 import subprocess
@@ -28,11 +26,11 @@ MISSING = "/no/such/program"
 WAYS = ("wheel", "sdist", "git", "clang", "no-nvcc", "no-compiler")
 
 
-def run(*command: str | Path, **variables: str) -> str:
+def run(*command: str | Path, cwd: str = ".", **variables: str) -> str:
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("FASTCL_", "PYTHON"))}
     # One GPU architecture is enough to try the route.
     environment |= {"TORCH_CUDA_ARCH_LIST": "8.0", **variables}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stdout}{result.stderr}")
     return result.stdout.strip()
@@ -73,24 +71,10 @@ def try_way(way: str, python: Path, wheel: Path, sdist: Path) -> None:
 
 
 def try_plain_install(python: Path) -> None:
-    """With no extra, a model learns two files in turn, and labels the classes of both."""
-    for name, levels in {"first": (0, 1), "second": (2, 3), "all": (0, 1, 2, 3)}.items():
-        rows = (
-            f"{level}-{take},{level + math.sin(take + step) / 10},class {level}\n"
-            for level in levels
-            for take in range(8)
-            for step in range(6)
-        )
-        Path(f"{name}.csv").write_text("id,value,label\n" + "".join(rows))
-    fastcl = python.with_name("fastcl")
-    for name in ("first", "second"):
-        run(fastcl, "learn", "model.pt", f"{name}.csv")
-    answers = list(csv.DictReader(run(fastcl, "predict", "model.pt", "all.csv").splitlines()))
-    if len(answers) != 32 or any(row["label"] != f"class {row['id'][0]}" for row in answers):
-        sys.exit(f"plain install: predicted {answers}")
-    run(fastcl, "export", "model.pt", "firmware", "--c", "--columns", "32")
-    run("cc", "-std=c99", "-c", "firmware/model.c")
-    print("plain install: learned two files, and labelled all 32 recordings rightly", flush=True)
+    """With no extra, these guides must print what they show."""
+    for guide in ("sensor", "fleet"):
+        run(python, "-m", "scripts.manual.examples", f"docs/guide/{guide}.md", cwd="clone")
+        print(f"plain install: followed docs/guide/{guide}.md", flush=True)
 
 
 def run_op_tests(python: Path) -> None:

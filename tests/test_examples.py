@@ -71,6 +71,6 @@ def test_sharded_resumes_on_more_processes(tmp_path, monkeypatch):
 
 
 def test_transformer():
-    files = ROOT / "docs/methods.md", ROOT / "csrc/qp/solver.h"
+    files = ROOT / "docs/background/strategies.md", ROOT / "csrc/qp/solver.h"
     _, before, _, after = figures("transformer.py", *files, lines="after ")
     assert after < before - 0.1

@@ -1,4 +1,4 @@
-"""The script behind docs/results.md, and that the page holds what it last measured."""
+"""The script behind docs/background/results.md, and that the page holds what it last measured."""
 
 import json
 from functools import partial

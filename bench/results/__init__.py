@@ -1,1 +1,1 @@
-"""Reruns the tables of docs/results.md. `python -m bench.results --help` says how."""
+"""Reruns the tables of docs/background/results.md. `python -m bench.results --help` says how."""

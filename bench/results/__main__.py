@@ -1,4 +1,4 @@
-"""Reruns tables of docs/results.md, and rewrites them.
+"""Reruns tables of docs/background/results.md, and rewrites them.
 
 Finished runs are kept in bench/results/runs.jsonl, and only the missing ones are made. A trial that
 takes under five minutes gets three seeds. An interrupted experiment goes on from its last task.
@@ -28,7 +28,7 @@ from fastcl.data.downloads import cache_folder
 
 ROOT = Path(__file__).parents[2]
 PAGE, RUNS, WORK = (
-    ROOT / "docs/results.md",
+    ROOT / "docs/background/results.md",
     ROOT / "bench/results/runs.jsonl",
     ROOT / "runs/results",
 )

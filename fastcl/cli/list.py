@@ -9,7 +9,7 @@ def execute() -> None:
     print(f"{'SCENARIO':<18}{'KIND':<11}{'PRESETS':<21}")
     for name, scenario in SCENARIOS.items():
         print(f"{name:<18}{scenario.kind:<11}{', '.join(scenario.presets):<21}{scenario.summary}")
-    for files, kind in zip(("FILE.npz, FILE.ts", "FILE.npz"), OWN_KINDS, strict=True):
+    for files, kind in zip(("FILE or FOLDER", "FILE.npz"), OWN_KINDS, strict=True):
         print(f"{files:<18}{kind:<11}{', '.join(own_presets()):<21}your own {kind}")
     print(f"\n{'METHOD':<18}FOR")
     for name, method in METHODS.items():

@@ -49,6 +49,13 @@ class Classifier(ClassifierMixin, OnDevice):  # type: ignore[misc]
         classes_: The labels that it predicts, sorted.
         class_count_: The samples of each, or their weight. A GIM from `fastcl run` starts at 0.
         n_features_in_, feature_names_in_: The number of channels, and any names that they have.
+
+    Example:
+        >>> from fastcl.estimators import FeatureClassifier
+        >>> clf = FeatureClassifier(random_state=0).fit([[0, 1], [1, 0]], ["a", "b"])
+        >>> other = clf.blank().fit([[1, 1]], ["c"])
+        >>> clf.merge(other).forget("a").classes_.tolist()
+        ['b', 'c']
     """
 
     method: str

@@ -27,6 +27,13 @@ class Source:
         rows: For samples, the rows of the file's class, as far as it was learned.
         earlier_rows: Of those, the ones that came before this source's.
         hop: For windows, the hop with which they were cut.
+
+    Example:
+        >>> from fastcl.estimators import FeatureClassifier
+        >>> clf = FeatureClassifier(random_state=0).fit([[0, 1], [1, 0]], ["a", "b"])
+        >>> (source,) = clf.merge(clf.blank().fit([[1, 1]], ["c"])).provenance_.sources
+        >>> source.kind, source.label
+        ('model', 'c')
     """
 
     file: str

@@ -20,6 +20,11 @@ class Answer(NamedTuple):
         label: The likeliest class, or None if the novelty is above `max_novelty`.
         probability: That of the likeliest class, after smoothing.
         novelty: How unlike every known class the window is.
+
+    Example:
+        >>> start, label, probability, novelty = Answer(200, "wave", 0.98, 0.47)
+        >>> label
+        'wave'
     """
 
     start: int

@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,9 +11,6 @@ from torch import nn
 from fastcl.nn import GIM, LMN
 from fastcl.nn._contraction import contraction
 from fastcl.ops import lmn
-
-MANUAL = (Path(__file__).parents[2] / "docs/gim.md").read_text()
-EXAMPLE = re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 
 def gain(w):
@@ -38,20 +33,30 @@ def trained(make_optimizer=lambda own: torch.optim.Adam(own, 0.05), **options):
     return gim, x
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_manuals_example(seed):
-    torch.manual_seed(seed)
-    exec(EXAMPLE, {})
+@pytest.mark.parametrize(
+    ("steps", "rate", "seed"),
+    [*((10, 0.02, seed) for seed in range(20)), *((500, 0.01, seed) for seed in range(4))],
+)
+def test_a_plain_loop_at_a_high_rate_learns_two_tasks(steps, rate, seed):
+    def make_batch(classes):
+        y = torch.tensor(classes)[torch.randint(2, (32,))]
+        x = 0.1 * torch.randn(32, steps, 4) + torch.eye(4)[y][:, None]
+        return x, torch.randint(1, steps + 1, (32,)), y
 
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_same_on_500_steps(seed):
-    code = EXAMPLE
-    for old, new in (("32, 10, 4", "32, 500, 4"), ("1, 11,", "1, 501,"), ("0.02", "0.01")):
-        assert old in code
-        code = code.replace(old, new)
     torch.manual_seed(seed)
-    exec(code, {})
+    gim = GIM(input_size=4, hidden_size=16)
+    for classes in ([0, 1], [2, 3]):
+        loader = [make_batch(classes) for _ in range(60)]
+        gim.add_task(classes)
+        optimizer = torch.optim.Adam((p for p in gim.parameters() if p.requires_grad), lr=rate)
+        for x, lengths, y in loader:
+            optimizer.zero_grad()
+            gim(x, y, lengths=lengths).backward()
+            optimizer.step()
+        gim.end_task(loader)
+
+    x, lengths, y = make_batch([0, 3])
+    assert (gim.predict(x, lengths) == y).all()
 
 
 @pytest.mark.parametrize("size", [1, 2, 33, 200])

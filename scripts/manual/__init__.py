@@ -1,0 +1,1 @@
+"""The tools behind the manual: its generated reference, its examples and its site."""
