@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fastcl._lazy import imported_on_use as _imported_on_use
 from fastcl._stored.old_names import register_old_names as _register_old_names
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["backend", "metrics", "nn", "ops", "strategies"]
 
 _register_old_names()

@@ -37,12 +37,18 @@ FROZEN = {
     "pickle-2": "c835e48d403891aa",
     "pickle-3": "b8c39c87f29f673e",
     "strategy-pickle-1": "6c4b8f59f2d680d6",
+    "format-3": "57e9341594ff860e",
+    "checkpoint-1": "1d6230cbb9b5d9f9",
+    "classifier-4": "387f13d751901233",
+    "device-state-1": "f8a1520434949d09",
+    "format-4": "cdc7ab367e56b572",
+    "model-3": "c32a3113304a4354",
 }
 
 
 @pytest.mark.parametrize("name", FROZEN)
 def test_released_files_are_never_rewritten(name):
-    paths = sorted(STORED.with_name(name).glob("[!.]*"))
+    paths = sorted(filter(Path.is_file, STORED.with_name(name).rglob("[!.]*")))
     content = b"".join(path.read_bytes().replace(b"\r\n", b"\n") for path in paths)
     assert hashlib.sha256(content).hexdigest()[:16] == FROZEN[name]
 
