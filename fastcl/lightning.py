@@ -42,6 +42,7 @@ class StrategyCallback(Callback):
             `fit(ckpt_path=...)`, it is not needed.
 
     Example:
+        >>> from lightning import LightningModule, Trainer
         >>> from fastcl.strategies import EWC
         >>> class Classifier(torch.nn.Linear, LightningModule):
         ...     def training_step(self, batch, index):

@@ -255,7 +255,7 @@ class AccuracyMatrix:
 
     Example:
         >>> loaders = [[(torch.eye(2), torch.tensor(labels))] for labels in ([0, 1], [0, 0])]
-        >>> AccuracyMatrix(loaders).record(nn.Identity())
+        >>> AccuracyMatrix(loaders).record(torch.nn.Identity())
         [1.0, 0.5]
     """
 

@@ -5,31 +5,31 @@ import importlib
 import inspect
 import shlex
 
+import numpy as np
 import pytest
+import torch
 
 from fastcl import cli
 from scripts.manual import python_pages
 from scripts.manual.docstrings import as_markdown
 from scripts.manual.reference import generated_pages
 
-PUBLIC = [
-    value
-    for module in python_pages.MODULES
-    for value in python_pages.public_names(importlib.import_module(module)).values()
-]
-CLASSES = [cls for cls in PUBLIC if inspect.isclass(cls) and not issubclass(cls, Exception | dict)]
+PAGES = [python_pages.public_names(importlib.import_module(name)) for name in python_pages.MODULES]
 DOWNLOADING = "TextClassifier", "ImageClassifier"
 
 
-def case(cls):
-    marks = [pytest.mark.deep] if cls.__name__ in DOWNLOADING else []
-    return pytest.param(cls, id=cls.__name__, marks=marks)
+def classes_with_their_pages():
+    for page in PAGES:
+        for name, cls in page.items():
+            if inspect.isclass(cls) and not issubclass(cls, Exception | dict):
+                marks = [pytest.mark.deep] if name in DOWNLOADING else []
+                yield pytest.param(cls, page, id=name, marks=marks)
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize("cls", [*map(case, CLASSES)])
-def test_a_class_has_an_example_that_runs(cls):
-    names = dict(vars(inspect.getmodule(cls)))
+@pytest.mark.parametrize(("cls", "page"), [*classes_with_their_pages()])
+def test_a_class_has_an_example_that_runs(cls, page):
+    names = {"np": np, "torch": torch, **page}
     test = doctest.DocTestParser().get_doctest(cls.__doc__, names, cls.__name__, None, 0)
     failed, tried = doctest.DocTestRunner().run(test)
     assert (failed, tried > 0) == (0, True)
