@@ -93,7 +93,8 @@ class SequenceClassifier(Classifier):
         """Takes live frames through its `push`, and answers for each window as it becomes whole.
 
         Args:
-            window: Its frames. By default the model's own, or the one length that it has learned.
+            window: The frames in a window. By default the model's own, or the one length that it
+                has learned.
             hop: The frames from one window to the next. By default the model's own, or `window`.
             smoothing: How many windows' lengths a class usually lasts. 0 turns smoothing off.
         """

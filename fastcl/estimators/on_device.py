@@ -61,7 +61,8 @@ class OnDevice(Storable):
             folder: It gets `NAME.c` and `NAME.h`, and `extras/NAME.pt` for `from_device`.
             name: The start of every name in the code.
             spare_classes: How many classes the device can add.
-            window: Its frames. By default the model's own, or the one length that it has learned.
+            window: The frames in a window. By default the model's own, or the one length that it
+                has learned.
             hop: The frames from one live answer to the next. By default the model's, or `window`.
         """
         from fastcl.estimators.export.c_files import c_files
@@ -92,7 +93,7 @@ class OnDevice(Storable):
         This one must be just as it was exported, and is left as it is.
 
         Args:
-            state_bytes: Those of the device's `model_state`.
+            state_bytes: The bytes of the device's `model_state`.
             new_labels: A label for each spare class in turn, up to the last one that was taught.
         """
         learned, other = self._compact("from_device"), copy.copy(self)

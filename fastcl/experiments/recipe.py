@@ -44,7 +44,12 @@ class Setting:
     positive: bool = False
 
     def checked(self, name: str, value: Any) -> Any:
-        """`value` in the setting's own type, if it is legal."""
+        """Gives a value in the setting's own type, or raises `SettingError` if it is not legal.
+
+        Args:
+            name: What the error calls the setting.
+            value: The value to check.
+        """
         own_type = type(self.default)
         if own_type is str:
             is_legal = value in self.choices if self.choices else isinstance(value, str)

@@ -37,7 +37,6 @@ INTERNAL = {
     "without_sources",
     "Results": "write",
     "Sequences": "at_most bounded_batches describe doubts hold_out shuffled_batches",
-    "Setting": "checked",
     "Source": "identity telling_digests",
     "StrategyCallback": "state_dict",
 }

@@ -31,6 +31,7 @@ def cases(pages, *marks):
 @pytest.mark.parametrize("page", [*cases([README, *GUIDES], pytest.mark.deep), *cases(OTHERS)])
 def test_a_page_prints_what_it_shows(page, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")  # torchrun's --local-addr
     result = followed(page)
     assert result.returncode == 0, result.stderr
 

@@ -71,7 +71,7 @@ class SoundClassifier(Classifier):
         """Takes live samples through its `push`, and answers for each window as it becomes whole.
 
         Args:
-            window: Its seconds. By default the model's own, or else one.
+            window: The seconds in a window. By default the model's own, or else one.
             hop: The seconds from one window to the next. By default the model's own, or `window`.
             smoothing: How many windows' lengths a class usually lasts. 0 turns smoothing off.
         """
