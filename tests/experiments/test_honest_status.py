@@ -164,6 +164,12 @@ def test_run_shows_the_shape_that_it_read(capsys):
     assert "If not, save x as [N, T, D]" in out
 
 
+def test_run_says_when_it_scores_validation_data(capsys):
+    assert main(["run", "digits", "--steps", "1", "--method", "naive", "--validation"]) == 0
+    out = capsys.readouterr().out
+    assert ("in place of the test data" in out, "for testing" in out) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("a.arff", "is an ARFF file"), ("a.npz", "unsafe to load; save y.astype(str)")],

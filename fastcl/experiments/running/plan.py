@@ -124,7 +124,10 @@ class Plan:
         if len(self._parts) != 1:
             return ""
         data = self._parts[0]
-        return f"Read {data.train.describe()} for training, and {len(data.test):,} for testing."
+        read = f"Read {data.train.describe()} for training"
+        if self._description["validation"]:
+            return f"{read}.\nA part of those is held out and scored, in place of the test data."
+        return f"{read}, and {len(data.test):,} for testing."
 
     def _describe(self, values: list[Any], seeds: list[int]) -> dict[str, Any]:
         """Builds every stream, since any may fail. The tasks are those of the first longest one."""
