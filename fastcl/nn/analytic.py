@@ -40,8 +40,8 @@ class AnalyticGate(Gate, GrowingModule):
 
     Args:
         input_size: The channels of each step.
-        units: Matters only to load a gate of the first release, whose features come from two
-            reservoirs with this many units each.
+        units: Matters only to load a gate that the first release of 0.1.0 stored, whose features
+            come from two reservoirs with this many units each.
         features: Random features, each of which gives nearly five columns. The state grows with
             their square, and is smaller while there are fewer samples than features.
         length: The usual length of a sequence, which sets the dilations. By default it is the

@@ -56,7 +56,7 @@ class GIM(GrowingModule):
         gate: `"autoencoder"`, the paper's, or `"analytic"`, which is better on single sequences.
         memory_size: Memory units of each LMN expert; `hidden_size` by default.
         gate_size: Units of each autoencoder, by default `hidden_size`. With the analytic gate it
-            matters only to load a state of the first release, and is 128 by default.
+            matters only to load a state of the first release of 0.1.0, and is 128 by default.
         gate_features: Random features of the analytic gate.
         orthogonality: Weight of the newest LMN's `orthogonality_penalty` in the loss.
         stable_memory: Keeps LMN experts from diverging, under any optimizer and at any length.

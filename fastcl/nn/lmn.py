@@ -147,7 +147,10 @@ class LMN(nn.Module):
         self.scales, self._contraction = None, Contraction()
 
     def orthogonality_penalty(self) -> Tensor:
-        """Gives the squared Frobenius norm of `w_mm w_mm' - I`. The GIM paper weights it by 0.1."""
+        """Gives the squared Frobenius norm of `w_mm w_mm' - I`.
+
+        On its copy task, the GIM paper weights that by 0.1.
+        """
         w_mm = widened(self.w_mm)
         with without_autocast(w_mm.device):
             identity = torch.eye(self.memory_size, dtype=w_mm.dtype, device=w_mm.device)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import re
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -43,6 +44,7 @@ INTERNAL = {
 _ONLY_RETURNED = ("Classifier", "Draw", "Stream")  # Users never call their constructors.
 _PROPERTIES = (property, functools.cached_property)
 _WIDEST_SIGNATURE = 80
+_BETWEEN_ARGUMENTS = re.compile(r", (?![^(]*\))")  # a comma that is not within a tuple
 
 
 class Undocumented(Exception):
@@ -149,7 +151,7 @@ def _call(name: str, parameters: list[inspect.Parameter]) -> str:
     line = f"{name}{inspect.Signature(shown)}"
     if len(line) <= _WIDEST_SIGNATURE:
         return line
-    arguments = line.removeprefix(f"{name}(").removesuffix(")").split(", ")
+    arguments = _BETWEEN_ARGUMENTS.split(line.removeprefix(f"{name}(").removesuffix(")"))
     return "\n".join([f"{name}(", *(f"    {argument}," for argument in arguments), ")"])
 
 
