@@ -1,14 +1,15 @@
 """Tests a model on labelled data, and sets its limit on novelty from that."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastcl.cli._notes import warnings_as_notes
+from fastcl.cli._notes import note, warnings_as_notes
 from fastcl.cli._reading import answers_for, inputs_for
-from fastcl.cli._teaching import texts_of
+from fastcl.cli._teaching import texts_of, unheld
 from fastcl.data.holding_out import units_of
-from fastcl.data.recordings import Recordings
+from fastcl.data.recordings import Recordings, TableOptions
 from fastcl.estimators import Evaluation
 
 NO_LABEL = "(none)"  # where a GIM diverges
@@ -58,12 +59,25 @@ def lines_on_recall(
     return lines
 
 
-def set_limit(classifier: Any, data: Recordings, false_refusals: float) -> None:
-    """Windows may overlap, so of very many only evenly spaced ones are copied."""
-    rows = np.isin(np.array(data.labels), texts_of(classifier.classes_)).nonzero()[0]
-    if not len(rows):
+def set_limit(
+    classifier: Any, data: Recordings, source: Path, options: TableOptions, false_refusals: float
+) -> str:
+    """From the samples of known classes that are not in the record. Returns what to say of it."""
+    is_known = np.isin(np.array(data.labels), texts_of(classifier.classes_))
+    if not is_known.any():
         raise ValueError("the test data has no sample of a known class to set the limit on")
+
+    # A learned sample is less novel than a new one, so it would make the limit too strict.
+    is_new, *_ = unheld(classifier.provenance_.sources, data, source, options, 1.0)
+    rows = np.flatnonzero(is_known & is_new)
+    if not len(rows):
+        raise ValueError("the model has learned the test data, so the limit needs held-out samples")
+    if left_out := int(is_known.sum()) - len(rows):
+        note(f"{left_out:,} test samples are learned or repeated, and were left out of the limit.")
+
+    # Windows may overlap, so of very many only evenly spaced ones are copied.
     values = int(data.lengths[rows].sum()) * data.frames.shape[1]
     step = max(min(values // _MOST_VALUES_FOR_LIMIT, len(rows) // _LEAST_SAMPLES_FOR_LIMIT), 1)
     with warnings_as_notes():
         classifier.set_max_novelty(inputs_for(classifier, data, rows[::step]), false_refusals)
+    return f"The limit on novelty is {classifier.max_novelty:.5g}."

@@ -38,22 +38,23 @@ def execute(
             classifier.max_novelty = None  # So `compact` has no lost limit to warn of.
         if columns:
             classifier = classifier.compact(columns)
-        lines = _tested(classifier, test, false_refusals) if test else []
+        lines = _tested(classifier, test, for_c.get("window"), false_refusals) if test else []
         facts = _as_c(classifier, out, **for_c) if as_c else _as_onnx(classifier, out)
     except ValueError as error:
         raise SettingError(str(error)) from None
     print(*lines, f"Wrote {out}: {facts}, {len(classifier.classes_):,} classes.", sep="\n")
 
 
-def _tested(classifier: Any, test: Path, false_refusals: float | None) -> list[str]:
+def _tested(
+    classifier: Any, test: Path, window: int | None, false_refusals: float | None
+) -> list[str]:
     """What to say of the model as it is exported, whose limit on novelty this may set."""
-    options = table_options(classifier, [test], {})
+    options = table_options(classifier, [test], {"window": window})
     held_out = read_paths([test], options, is_training=True, split="test")
     notes(held_out.notes)
     lines = lines_on_recall(classifier, held_out, test, before=None)
     if false_refusals is not None:
-        set_limit(classifier, held_out, false_refusals)
-        lines.append(f"The limit on novelty is {classifier.max_novelty:.5g}.")
+        lines.append(set_limit(classifier, held_out, test, options, false_refusals))
     return lines
 
 

@@ -80,8 +80,7 @@ def execute(
             notes([text for text in held_out.notes if not data or text not in data.notes])
             lines = lines_on_recall(classifier, held_out, sources[-1], before)
         if held_out and false_refusals is not None:
-            set_limit(classifier, held_out, false_refusals)
-            lines.append(f"The limit on novelty is {classifier.max_novelty:.5g}.")
+            lines.append(set_limit(classifier, held_out, sources[-1], options, false_refusals))
         if is_new and not held_out:
             lines.append(
                 "To see how good it is, give the same files and flags to `fastcl evaluate`."
