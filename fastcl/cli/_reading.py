@@ -91,7 +91,7 @@ def check_fit(model: Any, data: Recordings, source: Any) -> None:
             )
         width *= int(data.lengths[0])
     if expected not in (None, width):
-        raise DataError(f"{source}: has {width} features, and the model reads {expected}")
+        raise DataError(f"{source}: has {width} channels, and the model reads {expected}")
     if expected and has_names != bool(data.channels):
         note("The model or the file has no names for its channels, so they are read in order.")
 

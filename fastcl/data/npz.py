@@ -36,7 +36,7 @@ def read_npz(path: AnyPath) -> LabelledData[Sequences]:
         data = _read_splits(path, sequences_in)
         widths = data.train.frames.shape[1], data.test.frames.shape[1]
         if widths[0] != widths[1]:
-            raise DataError(f"x_train has {widths[0]} features but x_test has {widths[1]}")
+            raise DataError(f"x_train has {widths[0]} channels but x_test has {widths[1]}")
         return data
 
 

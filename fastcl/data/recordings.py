@@ -150,7 +150,7 @@ def joined(parts: Mapping[str, Recordings]) -> Recordings:
     for name, part in parts.items():
         if (width := part.frames.shape[1]) != first.frames.shape[1]:
             raise DataError(
-                f"{name}: has {width} features, and {first_name} has {first.frames.shape[1]}"
+                f"{name}: has {width} channels, and {first_name} has {first.frames.shape[1]}"
             )
     keys = {"file": [name for name, part in parts.items() for _ in part.labels]}
     for key in dict.fromkeys(key for part in every for key in part.keys):

@@ -72,7 +72,7 @@ class Sequences(SampleSet):
         (T, *others), D = self.lengths.unique().tolist(), self.frames.shape[1]
         if others or D <= 2 * T:
             return []
-        return [f"Each sequence has {T} steps of {D} features. If not, save x as [N, T, D]."]
+        return [f"Each sequence has {T} steps of {D} channels. If not, save x as [N, T, D]."]
 
     def bounded_batches(
         self, size: int, dtype: torch.dtype = torch.float32
@@ -110,7 +110,7 @@ def collate_sequences(samples: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor,
         raise ValueError("samples must hold at least one sample, got none")
     xs = [_real_steps(sample, index) for index, sample in enumerate(samples)]
     if len(widths := {x.shape[1] for x in xs}) > 1:
-        raise ValueError(f"samples must share one number of features, got {sorted(widths)}")
+        raise ValueError(f"samples must share one number of channels, got {sorted(widths)}")
     lengths = torch.tensor([len(x) for x in xs], device="cpu")
     return pad_sequence(xs, batch_first=True), lengths, default_collate([s[-1] for s in samples])
 

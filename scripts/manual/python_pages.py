@@ -138,9 +138,8 @@ def _description(name: str, docstring: str | None, arguments: list[str]) -> str:
     if not docstring:
         raise Undocumented(f"{name} has no docstring")
     docstring = inspect.cleandoc(docstring)
-    if missing := [
-        argument for argument in arguments if argument not in described_names(docstring)
-    ]:
+    described = described_names(docstring)
+    if missing := [argument for argument in arguments if argument not in described]:
         raise Undocumented(f"the docstring of {name} does not describe {', '.join(missing)}")
     return as_markdown(docstring)
 

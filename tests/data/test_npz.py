@@ -64,7 +64,7 @@ def test_equal_lengths(tmp_path, shape, features):
         ({"len_test": [0, 4, 2]}, "len_test must hold whole numbers .* got 0 for sequence 0"),
         ({"len_test": [1.5, 2.5, 2]}, "got 1.5"),
         ({"x_test": np.zeros((3, 2, 2))}, "len_test reaches 3, but x_test has 2 steps"),
-        ({"x_test": FRAMES[:, :1]}, "x_train has 2 features but x_test has 1"),
+        ({"x_test": FRAMES[:, :1]}, "x_train has 2 channels but x_test has 1"),
         ({"x_train": np.where(FRAMES == 9, np.inf, FRAMES)}, "infinite value in sequence 2"),
         ({"x_train": np.zeros((3, 2, 2, 2))}, r"x_train must be \[N, T, D\]"),
         ({"x_train": np.zeros((0, 2))}, "x_train is empty"),

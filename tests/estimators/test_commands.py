@@ -34,13 +34,14 @@ def model(capsys):
     return Path("m.pt")
 
 
-def test_next_months_classes_join_the_old_ones(model, capsys):
+def test_next_months_classes_join_the_old_ones(model, capsys, monkeypatch):
+    monkeypatch.setattr("fastcl._progress.QUIET_SECONDS", 0)
     Path("a.csv").unlink()
     write_table("b_train.csv", ["NA", "=1+1", "wave"], 1, order=(2, 0, 1))
     out, err = run(capsys, f"learn m.pt b_train.csv --test {write_table('c.csv', LEVELS, 2)}")
     assert "New classes: =1+1 (6), NA (6)\nMore of known classes: wave (6)" in out
     assert all(line in out for line in ("007   100.0% of 6", "café    0.0% of 6, not learned"))
-    assert not err
+    assert "Learning 100%" in err
 
     out, _ = run(capsys, "predict m.pt c.csv --novelty")
     assert column(out, "label")[:4] == ["wave", "007", "NA", "'=1+1"]

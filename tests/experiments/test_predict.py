@@ -73,7 +73,7 @@ def flipped(path):
     [
         (
             lambda path: Path("model.pt").write_bytes(path.read_bytes()),
-            "has 3 features, and the model reads 2",
+            "has 3 channels, and the model reads 2",
         ),
         (lambda path: Path("model.pt").write_bytes(path.read_bytes()[:-99]), "a damaged one"),
         (flipped, "a damaged one"),

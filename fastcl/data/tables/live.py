@@ -56,7 +56,7 @@ class LiveTable:
             if table := self._table_of(rows):
                 table = table.with_channels([*self._wanted]) if self._wanted else table
                 if (width := len(table.channels)) != self._width:
-                    raise DataError(f"has {width} features, and the model reads {self._width}")
+                    raise DataError(f"has {width} channels, and the model reads {self._width}")
                 return table
         return None
 
